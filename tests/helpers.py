@@ -105,10 +105,11 @@ def finish(process, status=0):
 
 def wait_until(condition, process):
     deadline = time.monotonic() + 300
-    while not condition():
+    while not (result := condition()):
         assert process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.002)
+    return result
 
 
 def rows(workdir):

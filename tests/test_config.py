@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, refuse, succeed
+from helpers import ROOT, finish, launch, refuse
 
 import tidxflow
 from tidxflow.config import resolve
@@ -19,7 +19,8 @@ def test_overrides_are_read_as_meant():
     words = (
         "--config.train.steps=1e3 --config.model.remat false --config.model.qk_norm --config.seed 7"
     )
-    config = succeed("--config=configs/tis.py:small,ptb", *words.split(), "--print_config")
+    process = launch("--config=configs/tis.py:small,ptb", *words.split(), "--print_config")
+    config, _ = finish(process)
     assert (config["train"]["steps"], config["seed"], config["data"]["name"]) == (1000, 7, "ptb")
     assert (config["model"]["remat"], config["model"]["qk_norm"], config["model"]["width"]) == (
         False,
@@ -36,42 +37,50 @@ def test_derived_values_follow_an_override():
     assert result.model.mixers == ("mamba",)
 
 
-@pytest.mark.parametrize(
-    ("words", "cure"),
-    [
-        ("--config.train.step=5", "train.steps"),
-        ("--config=tis:wikitxt2", "wikitext2"),
-        ("--config=configs/tiss.py", "'tis'"),
-        ("evl", "'eval'"),
-        ("--workdri=x", "--workdir"),
-        ("--steps=3", "--config.train.steps"),
-        ("--config.train.steps=0", "at least 1"),
-        ("--config.train.steps=1.5", "whole number"),
-        ("--config.train.steps", "needs a value"),
-        ("--config.train.batch_size=-8", "at least 1"),
-        ("--config.optimizer.learning_rate=nan", "a number"),
-        ("--config.model.heads=3", "1, 2, 4"),
-        ("--config.model.rank=4", "model.sharing=low_rank"),
-        ("--config=transformer --config.model.step=rk4", "between layers"),
-        ("--config=mamba:reference", "no reference form"),
-        ("--config=tis:ptb,wikitext2", "conflict"),
-        ("--config.mesh.tensor=3", "1, 2, 4"),
-        ("--config.train.batch_size=6", "such as 4 or 8"),
-        ("--config.model.backend=triton", "needs a GPU"),
-        ("--config.model.sharing=nowhere:Thing", "PYTHONPATH"),
-        ("--config.model.width=200000", "GiB of memory"),
-        ("--config.train.batch_size=4000000", "train.microbatches"),
-        ("generate --config.seed=1", "from the workdir"),
-        ("generate --top_p=0", "top_p"),
-        ("eval", "holds no run"),
-        ("--step best eval", "holds no run"),
-        ("generate --prompt two words", "quote"),
-    ],
-)
+MISTAKES = [
+    ("--config.train.step=5", "train.steps"),
+    ("--config=tis:wikitxt2", "wikitext2"),
+    ("--config=configs/tiss.py", "'tis'"),
+    ("evl", "'eval'"),
+    ("--workdri=x", "--workdir"),
+    ("--steps=3", "--config.train.steps"),
+    ("--config.train.steps=0", "at least 1"),
+    ("--config.train.steps=1.5", "whole number"),
+    ("--config.train.steps", "needs a value"),
+    ("--config.train.batch_size=-8", "at least 1"),
+    ("--config.optimizer.learning_rate=nan", "a number"),
+    ("--config.model.heads=3", "1, 2, 4"),
+    ("--config.model.rank=4", "model.sharing=low_rank"),
+    ("--config=transformer --config.model.step=rk4", "between layers"),
+    ("--config=mamba:reference", "no reference form"),
+    ("--config=tis:ptb,wikitext2", "conflict"),
+    ("--config.mesh.tensor=3", "1, 2, 4"),
+    ("--config.train.batch_size=6", "such as 4 or 8"),
+    ("--config.model.backend=triton", "needs a GPU"),
+    ("--config.model.sharing=nowhere:Thing", "PYTHONPATH"),
+    ("--config.model.width=200000", "GiB of memory"),
+    ("--config.train.batch_size=4000000", "train.microbatches"),
+    ("generate --config.seed=1", "from the workdir"),
+    ("generate --top_p=0", "top_p"),
+    ("eval", "holds no run"),
+    ("--step best eval", "holds no run"),
+    ("generate --prompt two words", "quote"),
+]
+
+
+@pytest.mark.parametrize(("words", "cure"), MISTAKES)
 def test_mistakes_name_their_cure(words, cure, tmp_path):
     message = refuse(*words.split(), f"--workdir={tmp_path / 'run'}")
     assert cure in message and len(message.splitlines()) <= 4
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("words", "cure"), MISTAKES)
+def test_the_real_command_exits_with_2_and_prints_only_the_cure(words, cure, tmp_path):
+    process = launch(*words.split(), f"--workdir={tmp_path}", env={"JAX_NUM_CPU_DEVICES": "4"})
+    log = finish(process, 2)[1]
+    assert cure in log and len(log.splitlines()) <= 4 and not list(tmp_path.iterdir())
 
 
 def test_help_imports_nothing_heavy():

@@ -1,5 +1,6 @@
 """Never losing a run: the real command in a subprocess, with things going wrong."""
 
+import contextlib
 import json
 import os
 import random
@@ -59,6 +60,12 @@ def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
+
+
+def open_if_read(pipe):
+    """A descriptor for writing, once another process is reading."""
+    with contextlib.suppress(OSError):
+        return os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
 
 
 @pytest.fixture(scope="module")
@@ -258,6 +265,23 @@ def test_one_trainer_at_a_time_and_a_watcher_that_outlives_it(corpus, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_checkpoint_is_pruned_while_the_watcher_reads_it(copied):
+    """A pipe in place of a file holds the watcher between its checksums and its restore."""
+    folder = copied / "checkpoints" / "4"
+    last = folder / list(json.loads((folder / "manifest.json").read_text())["files"])[-1]
+    content = last.read_bytes()
+    last.unlink()
+    os.mkfifo(last)
+    watcher = launch("eval", "--watch", f"--workdir={copied}")
+    with open(wait_until(lambda: open_if_read(last), watcher), "wb") as pipe:
+        os.set_blocking(pipe.fileno(), True)
+        pipe.write(content)
+        shutil.rmtree(folder)
+    result, log = finish(watcher)
+    assert result["step"] == 12 and "Skipping checkpoint 4" in log and "step 8 " in log
+
+
+@pytest.mark.slow
 def test_a_watcher_ends_with_the_run(corpus, tmp_path):
     watcher = launch("eval", "--watch", f"--workdir={tmp_path}")
     summary, watched = finish(train(corpus, tmp_path))[0], finish(watcher)[0]
@@ -312,10 +336,9 @@ def test_a_newer_format_is_refused(copied, corpus, command):
     assert "newer tidxflow" in finish(launch(command, *words, f"--workdir={copied}"), 2)[1]
 
 
-@pytest.mark.parametrize(
-    ("word", "cure"),
-    [("--config.train.stepz=3", "train.steps"), ("--config.model.width=100000", "GiB")],
-)
-def test_a_mistake_exits_with_2_in_a_few_lines(tmp_path, word, cure):
+@pytest.mark.parametrize("word", ["--config.model.width=100000", "--config.train.batch_size=4e6"])
+def test_what_cannot_fit_is_refused_within_seconds(tmp_path, word):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime  # Steady on a busy machine.
     log = finish(launch(word, f"--workdir={tmp_path}"), 2)[1]
-    assert cure in log and len(log.splitlines()) <= 3
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before < 20
+    assert "GiB" in log and len(log.splitlines()) <= 3
