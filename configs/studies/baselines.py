@@ -18,7 +18,9 @@ def get_config() -> dict[str, Any]:
             name: {"config": name, "group": group}
             for group, names in GROUPS.items()
             for name in names
-        },
+        }
+        # The control for the baselines that replace attention, which have no convolution.
+        | {"transformer, no convolution": {"config": "transformer", "model.conv": 0}},
         "cpu": {
             "presets": "small",
             "settings": {"train.steps": 200},

@@ -18,7 +18,6 @@ def _variants(equal_parameters: dict[str, Any]) -> dict[str, Any]:
 def get_config() -> dict[str, Any]:
     return {
         "settings": {"data.name": "wikitext2"},
-        "search": (0.5, 1, 2),
         "variants": _variants({"model.width": 96}),
         "cpu": {
             "presets": "small",
