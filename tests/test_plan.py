@@ -52,7 +52,7 @@ def test_the_kernel_is_in_the_program_and_no_batch_is_gathered(spec, target, ker
 def test_xl_fits_eight_a100s_and_an_oversized_run_does_not():
     assert plan("tis:xl", "a100-40gb:8")["fits"]
     result = plan("tis:xl", "a100-40gb:8", "--config.train.batch_size=4096")
-    assert not result["fits"] and result["memory_bytes_per_device"] > 40 * 2**30
+    assert not result["fits"] and result["memory_bytes"] > 40 * 2**30
     assert "train.microbatches" in result["advice"]
 
 

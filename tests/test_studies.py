@@ -137,7 +137,7 @@ def test_a_report_keeps_names_as_text_and_ranks_only_what_it_separates(tmp_path)
     )
     succeed("report", f"--workdir={tmp_path}")
     output = tmp_path / "report"
-    (setting,) = json.loads((output / "stats.json").read_text())["settings"]
+    (setting,) = json.loads((output / "stats.json").read_text())["tables"]
     assert [pair["lower"] for pair in setting["comparisons"]] == [AWKWARD[0]] * 3 + [
         None,
         *AWKWARD[1:3],
@@ -174,7 +174,7 @@ def test_a_report_does_not_compare_across_tokenizers(tmp_path):
         ],
     )
     succeed("report", f"--workdir={tmp_path}")
-    settings = json.loads((tmp_path / "report" / "stats.json").read_text())["settings"]
+    settings = json.loads((tmp_path / "report" / "stats.json").read_text())["tables"]
     assert [setting["comparisons"] for setting in settings] == [[], []]
     assert "cannot be compared" in (tmp_path / "report" / "report.md").read_text()
     write_rows(tmp_path, [run_row("a", 1, 1.0)] * 2)
@@ -236,3 +236,19 @@ def test_a_search_picks_by_validation_loss_with_its_own_seed(corpus, tmp_path):
     (row,), trials = read_runs(tmp_path / "runs.jsonl"), read_runs(tmp_path / "search.jsonl")
     assert [trial["seed"] for trial in trials] == [1, 1] and trials[1]["loss"] < trials[0]["loss"]
     assert row["learning_rate"] == 0.02 and row["test_loss"] == pytest.approx(row["loss"], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_one_task_scores_only_its_own_test_split(corpus, tmp_path):
+    for split in ("train", "valid", "test"):
+        shutil.copy(corpus, tmp_path / f"{split}.txt")
+    settings = SHORT | {"data.path": str(tmp_path / "*.txt")}
+    study = {"presets": "tiny", "settings": settings, "seeds": (1, 2), "variants": {"a": "fnet"}}
+    (tmp_path / "mine.py").write_text(f"def get_config():\n    return {study!r}\n")
+    words = ("study", f"--config={tmp_path / 'mine.py'}", f"--workdir={tmp_path}")
+    succeed(*words, "--task=0")
+    succeed(*words, "--task=1", "--test")
+    assert ["test_loss" in row for row in read_runs(tmp_path / "runs.jsonl")] == [False, True]
+    shutil.rmtree(tmp_path / "a")  # As on another machine, which has only the table.
+    result, log = finish(launch(*words, "--test"))
+    assert result["ok"] == 2 and "a, seed 1: not scored" in log and "seed 2" not in log

@@ -44,7 +44,7 @@ def report(workdir: Any) -> dict[str, Any]:
     if not rows:
         raise UserError(f"{root} has neither a {RUNS_FILE} nor folders with runs. Check --workdir.")
     found, output = analyse(rows), root / "report"
-    write_whole(output / "stats.json", to_json({"alpha": ALPHA, "settings": found}, indent=1))
+    write_whole(output / "stats.json", to_json({"alpha": ALPHA, "tables": found}, indent=1))
     sections, markdown = [], f"# {tables.markdown_text(root.name)}\n\n"
     if len(found) > 1:
         log.warning(_APART)

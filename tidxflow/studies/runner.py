@@ -18,6 +18,7 @@ from tqdm import tqdm
 from ..data import prepare
 from ..errors import RunError, UserError
 from ..process import child_environment
+from ..workdir import Workdir
 from ..workdir.lock import lock
 from ..workdir.storage import as_path, is_remote
 from . import confine
@@ -56,9 +57,9 @@ def _run_here(tasks: list[Task], jobs: int) -> None:
     running: dict[int, tuple[Task, subprocess.Popen[bytes]]] = {}
     began, finished = time.monotonic(), 0
 
-    def finish(task: Task, status: str, error: str | None) -> None:
+    def finish(task: Task, slot: int, status: str, error: str | None) -> None:
         nonlocal finished
-        row, finished = task.record(status, error, jobs), finished + 1
+        row, finished = task.record(status, error, len(confine.share(slot, jobs))), finished + 1
         left = tqdm.format_interval(
             (time.monotonic() - began) * (len(tasks) - finished) / max(finished, jobs)
         )
@@ -77,12 +78,12 @@ def _run_here(tasks: list[Task], jobs: int) -> None:
                 try:
                     running[min(free)] = task, _start(task, min(free), jobs)
                 except UserError as error:
-                    finish(task, "failed", str(error))
+                    finish(task, min(free), "failed", str(error))
                 continue
             time.sleep(0.1)
             for slot, (task, child) in list(running.items()):
                 if child.poll() is not None:
-                    finish(task, *_outcome(task, running.pop(slot)[1].returncode))
+                    finish(task, slot, *_outcome(task, running.pop(slot)[1].returncode))
     finally:
         for _, child in running.values():  # They save their step first.
             child.terminate()
@@ -124,6 +125,9 @@ def _score_test(tasks: list[Task]) -> None:
     for task in tasks:
         row = task.row()
         if not task.factor and row and row["status"] == "ok" and "test_loss" not in row:
+            if not Workdir(task.workdir).summary():
+                log.warning("%s: not scored on the test split, as its workdir is not here", task)
+                continue
             command = [*COMMAND, "eval", f"--workdir={task.workdir}", "--split=test"]
             done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
             if done.returncode:
@@ -144,15 +148,18 @@ def run_study(
 ) -> dict[str, Any]:
     if is_remote(workdir):
         raise UserError("A study needs a folder on a file system, not object storage.")
-    if slurm + (task is not None) + (test or jobs > 1) > 1:
-        raise UserError("--slurm and --task go neither together nor with --jobs or --test.")
+    if slurm + (task is not None) + (jobs > 1) > 1:
+        raise UserError("Give only one of --jobs, --slurm and --task.")
+    if slurm and test:
+        raise UserError("Run --test without --slurm, once the jobs have finished.")
     root = Path(as_path(workdir))
     tasks = list_tasks(study, root)
     if task is not None and task >= len(tasks):
         raise UserError(f"--task must be below {len(tasks)}.")
-    pending = [t for t in (tasks if task is None else [tasks[task]]) if not t.is_done()]
+    chosen = tasks if task is None else [tasks[task]]
+    pending = [t for t in chosen if not t.is_done()]
     if dry_run:
-        rows = [{"task": i, "run": str(t), "done": t not in pending} for i, t in enumerate(tasks)]
+        rows = [{"task": i, "run": str(t), "done": t.is_done()} for i, t in enumerate(tasks)]
         return {"runs": len(tasks), "pending": len(pending), "tasks": rows}
     for data in {t.variant.config({"train.init_from": "-"}).data for t in pending}:
         prepare(data).check_length(data.seq_len)  # Once, and before any long work.
@@ -167,6 +174,6 @@ def run_study(
             }
         _run_here(pending, jobs)
         if test:
-            _score_test(tasks)
+            _score_test(chosen)
     statuses = [(t.row() or {"status": "pending"})["status"] for t in tasks if not t.factor]
     return {"runs": len(statuses), **collections.Counter(statuses), "table": str(tasks[-1].table)}

@@ -82,7 +82,7 @@ def _variant(name: str, rows: list[Row]) -> dict[str, Any]:
     result["failed"] = [
         {k: row.get(k) for k in ("seed", "status", "error")} for row in rows if row not in sound
     ]
-    result["test"] = summarise(
+    result["test_loss"] = summarise(
         [row["test_loss"] for row in sound if row.get("test_loss") is not None]
     )
     for key in _MEASURES:

@@ -15,11 +15,11 @@ _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasc
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " "}
 
 
-def _number(value: float | None, form: str = ".3f") -> str:
+def number(value: float | None, form: str = ".3f") -> str:
     return "n/a" if value is None else format(value, form)
 
 
-def _interval(bounds: Sequence[float] | None) -> str:
+def interval(bounds: Sequence[float] | None) -> str:
     return f"{bounds[0]:.3f} to {bounds[1]:.3f}" if bounds else "n/a"
 
 
@@ -37,7 +37,7 @@ def _floor_beaten(variant: dict[str, Any]) -> str:
 
 
 def results(table: dict[str, Any]) -> Section:
-    tested = any(v["test"]["n"] for v in table["variants"])
+    tested = any(v["test_loss"]["n"] for v in table["variants"])
     rows = [
         [
             "Variant",
@@ -52,15 +52,15 @@ def results(table: dict[str, Any]) -> Section:
     for v in table["variants"]:
         seeds = f"{v['n']}" + (f" ({len(v['failed'])} failed)" if v["failed"] else "")
         loss = [
-            _number(v["mean"]),
-            _number(v["sd"]),
-            _interval(v["ci95"]),
-            *[_number(v["test"]["mean"])] * tested,
+            number(v["mean"]),
+            number(v["sd"]),
+            interval(v["ci95"]),
+            *[number(v["test_loss"]["mean"])] * tested,
         ]
         cost = [
-            _number(v["parameters"], ",.0f"),
-            _number(v["flops"], ".2e"),
-            _number(v["step_ms"], ".1f"),
+            number(v["parameters"], ",.0f"),
+            number(v["flops"], ".2e"),
+            number(v["step_ms"], ".1f"),
         ]
         rows.append([v["variant"], seeds, *loss, _floor_beaten(v), *cost])
     text = "Validation loss at the last step, in nats per token. The order is no ranking."
@@ -72,7 +72,7 @@ def floors(table: dict[str, Any]) -> Section:
     for v in table["variants"]:
         if v["floors"]:
             users.setdefault(
-                tuple(_number(v["floors"].get(str(n))) for n in range(2, 7)), []
+                tuple(number(v["floors"].get(str(n))) for n in range(2, 7)), []
             ).append(v["variant"])
     rows = [
         [", ".join(names) if len(users) > 1 else "all", *losses] for losses, names in users.items()
@@ -87,12 +87,12 @@ def comparisons(table: dict[str, Any]) -> Section:
             *(
                 pair["a"],
                 pair["b"],
-                _number(pair["difference"], "+.3f"),
-                _interval(pair.get("ci95")),
+                number(pair["difference"], "+.3f"),
+                interval(pair.get("ci95")),
             ),
             pair["test"] or pair["note"],
-            *(_number(pair.get(key), ".2g") for key in ("p", "p_holm", "wilcoxon_p")),
-            _number(pair.get("cohens_d"), ".2f"),
+            *(number(pair.get(key), ".2g") for key in ("p", "p_holm", "wilcoxon_p")),
+            number(pair.get("cohens_d"), ".2f"),
             f"{pair['lower']} is lower" if pair["lower"] else "not separated",
         ]
         for pair in table["comparisons"]
@@ -161,7 +161,7 @@ def to_csv(records: list[dict[str, Any]]) -> str:
         row["ci95_low"], row["ci95_high"] = record.get("ci95") or (None, None)
         row |= {f"floor_{n}": loss for n, loss in record.get("floors", {}).items()}
         if "failed" in record:
-            row |= {"failed": len(record["failed"]), "test_mean": record["test"]["mean"]}
+            row |= {"failed": len(record["failed"]), "test_mean": record["test_loss"]["mean"]}
         rows.append(
             {
                 k: f"'{v}" if isinstance(v, str) and v[:1] in tuple("=+-@\t\r") else v

@@ -50,7 +50,7 @@ class Task:
         return self.root / (SEARCH_FILE if self.factor else RUNS_FILE)
 
     @property
-    def identity(self) -> str:
+    def fingerprint(self) -> str:
         """Changes with any setting that the result depends on. New keys at their default do not."""
         source = {"train.init_from": self.variant.init_from} if self.variant.init_from else {}
         flat, blank = self.variant.config(source).flat(), Config().flat()
@@ -80,7 +80,7 @@ class Task:
         row = self.row()
         if row is None or row["status"] == "failed":
             return False
-        if row.get("settings") != self.identity:
+        if row.get("config_fingerprint") != self.fingerprint:
             raise UserError(
                 f"{self} in {self.table} had other settings. "
                 "Rename the variant, or use another --workdir."
@@ -121,13 +121,13 @@ class Task:
         flags = [f"--config.{key}={value}" for key, value in settings.items()]
         return [*COMMAND, f"--config={self.variant.spec}", f"--workdir={self.workdir}", *flags]
 
-    def record(self, status: str, error: str | None = None, jobs: int = 1) -> Row:
+    def record(self, status: str, error: str | None, cores: int) -> Row:
         row = describe_run(Workdir(self.workdir), self.variant.name, self.seed, status)
         row |= {
             "group": self.variant.group,
             "order": list(self.study.variants).index(self.variant.name),
         }
-        row |= {"settings": self.identity, "runs_at_once": jobs}
+        row |= {"config_fingerprint": self.fingerprint, "cores": cores}
         row |= {
             key: value for key, value in (("search_factor", self.factor), ("error", error)) if value
         }

@@ -86,8 +86,8 @@ def compile_for(config: Config, name: str, count: int) -> dict[str, Any]:
     return {
         "target": f"{name}:{count}",
         "fits": fits,
-        "memory_bytes_per_device": state + scratch,
-        "usable_bytes_per_device": usable,
+        "memory_bytes": state + scratch,
+        "usable_bytes": usable,
         "parameters": count_parameters(model),
         "flops_per_step": model.training_flops(config.train.batch_size, config.data.seq_len),
         "mesh": dict(mesh.shape),
