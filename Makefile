@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= --config=configs/tis.py --workdir=runs/tis
+LATEX := pdflatex -halt-on-error -interaction=nonstopmode paper
 
-.PHONY: run test test-slow lint docs install oracles
+.PHONY: run test test-slow lint docs paper install oracles
 
 run: install
 	$(BIN)/python main.py $(ARGS)
@@ -22,6 +23,10 @@ lint: .venv/dev-installed
 docs: .venv/dev-installed
 	$(BIN)/python docs/generate.py
 	$(BIN)/sphinx-build -q -W docs docs/_build
+
+paper: install
+	$(BIN)/python results/publish.py
+	cd paper && $(LATEX) && bibtex -terse paper && $(LATEX) && $(LATEX)
 
 install: .venv/installed
 

@@ -3,7 +3,8 @@
 import re
 import runpy
 
-from helpers import ROOT
+import pytest
+from helpers import ROOT, succeed
 
 from tidxflow.config import get_config, resolve
 from tidxflow.models import LanguageModel, count_parameters
@@ -26,3 +27,22 @@ def test_parameter_counts():
     assert len(found) == 5
     for name, count in found:
         assert count == f"{count_parameters(LanguageModel(resolve(get_config(name)).model, 256)):,}"
+
+
+def test_the_results_tables_are_generated_from_the_runs():
+    publish = runpy.run_path(str(ROOT / "results" / "publish.py"))
+    tables = publish["tables"]()
+    for page in publish["PAGES"]:
+        assert "results/publish.py: headline" in page.read_text()
+        assert page.read_text() == publish["filled"](page, tables), "run results/publish.py"
+
+
+@pytest.mark.parametrize(
+    "table", sorted(ROOT.glob("results/*/runs.jsonl")), ids=lambda p: p.parent.name
+)
+def test_the_results_are_those_of_todays_study_files(table):
+    """A study refuses rows that had other settings, so a new recipe needs new results."""
+    name = table.parent.name
+    spec = name if name in ("headline", "reference") else f"{name}:cpu"
+    plan = succeed("study", f"--config={spec}", f"--workdir={table.parent}", "--dry_run")
+    assert plan["runs"] - plan["pending"] == len(table.read_text().splitlines())

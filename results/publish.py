@@ -1,0 +1,106 @@
+"""Writes every table and figure that quotes `results/`: in the README, the docs and the paper."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from tidxflow.pages import save_figure  # noqa: E402
+from tidxflow.studies.figures import draw_all  # noqa: E402
+from tidxflow.studies.rows import RUNS_FILE, read_runs  # noqa: E402
+from tidxflow.studies.statistics import analyse  # noqa: E402
+from tidxflow.studies.tables import Table, interval, number, to_latex, to_markdown  # noqa: E402
+
+PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
+GENERATED = ROOT / "paper" / "generated"
+_BLOCK = re.compile(r"(<!-- results/publish\.py: (\w+) -->\n).*?(<!-- end -->)", re.S)
+
+# Each question of the headline study, and the pairs A - B that answer it.
+QUESTIONS = {
+    "Time index": [("tim", "tim, time constant")],
+    "SSM": [("tis", "tim")],
+    "Sharing, equal parameters": [
+        ("tis", "transformer, equal parameters"),
+        ("tim", "transformer, equal parameters"),
+    ],
+    "Sharing, equal compute": [("tim", "tim, sharing off")],
+    "Sharing, equal shape": [("tis", "transformer, equal shape")],
+    "Gates or generators": [("tim", "node")],
+}
+# The validation losses that zaphrode/qkvflow reports.
+PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
+
+
+def study(name: str) -> dict[str, Any]:
+    (table,) = analyse(read_runs(ROOT / "results" / name / RUNS_FILE))
+    return table
+
+
+def losses(table: dict[str, Any]) -> Table:
+    tested = any(v["test_loss"]["n"] for v in table["variants"])
+    rows = [["Model", "Parameters", "TFLOP", "Seeds", "Validation", "95% t-interval"]]
+    rows[0] += ["Test"] * tested
+    for v in table["variants"]:
+        if v["test_loss"]["n"] != v["n"] * tested:
+            raise SystemExit(f"Only some seeds of {v['variant']} have a test loss.")
+        seeds = f"{v['n']}" + f" ({len(v['failed'])} failed)" * bool(v["failed"])
+        costs = [number(v["parameters"], ",.0f"), number(v["flops"] and v["flops"] / 1e12, ".1f")]
+        row = [v["variant"], *costs, seeds, number(v["mean"]), interval(v["ci95"])]
+        rows.append(row + [number(v["test_loss"]["mean"])] * tested)
+    floors = table["variants"][0]["floors"]
+    for order in ("2", min(floors, key=floors.get)):
+        rows.append([f"{order}-gram counts", "", "", "", number(floors[order]), "", *[""] * tested])
+    return rows
+
+
+def questions(table: dict[str, Any]) -> Table:
+    """The report's own tests, so Holm's correction is over all pairs and not only these."""
+    pairs = {(pair["a"], pair["b"]): pair for pair in table["comparisons"]}
+    rows = [["Question", "A", "B", "A - B", "95% t-interval", "Holm p", "Lower"]]
+    for question, asked in QUESTIONS.items():
+        for a, b in asked:
+            pair = pairs[a, b]
+            lower = {a: "A", b: "B", None: "not separated" if pair["test"] else "not tested"}
+            figures = [number(pair["difference"], "+.3f"), interval(pair.get("ci95"))]
+            figures += [number(pair.get("p_holm"), ".2g"), lower[pair["lower"]]]
+            rows.append([question, a, b, *figures])
+    return rows
+
+
+def reference(table: dict[str, Any]) -> Table:
+    ours = {v["variant"]: number(v["mean"]) for v in table["variants"]}
+    rows = [[name, number(loss), ours.get(name, "not run")] for name, loss in PUBLISHED.items()]
+    floors = [[f"{n}-gram counts", "", number(table["variants"][0]["floors"][n])] for n in "23"]
+    return [["Model", "Published, with the future visible", "Causal"], *rows, *floors]
+
+
+def tables() -> dict[str, Table]:
+    headline = study("headline")
+    return {
+        "headline": losses(headline),
+        "questions": questions(headline),
+        "reference": reference(study("reference")),
+        "baselines": losses(study("baselines")),
+    }
+
+
+def filled(page: Path, found: dict[str, Table]) -> str:
+    return _BLOCK.sub(lambda m: f"{m[1]}\n{to_markdown(found[m[2]])}\n{m[3]}", page.read_text())
+
+
+def main() -> None:
+    found = tables()
+    for page in PAGES:
+        page.write_text(filled(page, found))
+    GENERATED.mkdir(exist_ok=True)
+    for name, table in found.items():
+        (GENERATED / f"{name}.tex").write_text(to_latex(table))
+    _, _, overview = next(draw_all(study("headline")["variants"]))
+    (ROOT / "docs" / "headline.png").write_bytes(save_figure(overview, GENERATED, "overview"))
+
+
+if __name__ == "__main__":
+    main()
