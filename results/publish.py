@@ -12,7 +12,7 @@ from tidxflow.pages import save_figure  # noqa: E402
 from tidxflow.studies.figures import draw_all  # noqa: E402
 from tidxflow.studies.rows import RUNS_FILE, read_runs  # noqa: E402
 from tidxflow.studies.statistics import analyse  # noqa: E402
-from tidxflow.studies.tables import Table, interval, number, to_latex, to_markdown  # noqa: E402
+from tidxflow.studies.tables import Table, interval, number, seeds, to_latex, to_markdown  # noqa: E402
 
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
 GENERATED = ROOT / "paper" / "generated"
@@ -46,9 +46,8 @@ def losses(table: dict[str, Any]) -> Table:
     for v in table["variants"]:
         if v["test_loss"]["n"] != v["n"] * tested:
             raise SystemExit(f"Only some seeds of {v['variant']} have a test loss.")
-        seeds = f"{v['n']}" + f" ({len(v['failed'])} failed)" * bool(v["failed"])
         costs = [number(v["parameters"], ",.0f"), number(v["flops"] and v["flops"] / 1e12, ".1f")]
-        row = [v["variant"], *costs, seeds, number(v["mean"]), interval(v["ci95"])]
+        row = [v["variant"], *costs, seeds(v), number(v["mean"]), interval(v["ci95"])]
         rows.append(row + [number(v["test_loss"]["mean"])] * tested)
     floors = table["variants"][0]["floors"]
     for order in ("2", min(floors, key=floors.get)):

@@ -23,6 +23,11 @@ def interval(bounds: Sequence[float] | None) -> str:
     return f"{bounds[0]:.3f} to {bounds[1]:.3f}" if bounds else "n/a"
 
 
+def seeds(variant: dict[str, Any]) -> str:
+    failed = len(variant["failed"])
+    return f"{variant['n']} ({failed} failed)" if failed else str(variant["n"])
+
+
 def _floor_beaten(variant: dict[str, Any]) -> str:
     if not (variant["floors"] and variant["n"]):
         return "n/a"
@@ -50,7 +55,6 @@ def results(table: dict[str, Any]) -> Section:
     ]
     rows[0] += ["Floors beaten", "Parameters", "Training FLOPs", "Step (ms)"]
     for v in table["variants"]:
-        seeds = f"{v['n']}" + (f" ({len(v['failed'])} failed)" if v["failed"] else "")
         loss = [
             number(v["mean"]),
             number(v["sd"]),
@@ -62,7 +66,7 @@ def results(table: dict[str, Any]) -> Section:
             number(v["flops"], ".2e"),
             number(v["step_ms"], ".1f"),
         ]
-        rows.append([v["variant"], seeds, *loss, _floor_beaten(v), *cost])
+        rows.append([v["variant"], seeds(v), *loss, _floor_beaten(v), *cost])
     text = "Validation loss at the last step, in nats per token. The order is no ranking."
     return Section("Results", text, rows)
 
