@@ -342,3 +342,8 @@ def test_what_cannot_fit_is_refused_within_seconds(tmp_path, word):
     log = finish(launch(word, f"--workdir={tmp_path}"), 2)[1]
     assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime - before < 20
     assert "GiB" in log and len(log.splitlines()) <= 3
+
+
+def test_a_mistyped_key_exits_with_2_in_a_few_lines(tmp_path):
+    log = finish(launch("--config.train.stepz=3", f"--workdir={tmp_path}"), 2)[1]
+    assert "train.steps" in log and len(log.splitlines()) <= 3
