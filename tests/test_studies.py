@@ -252,3 +252,22 @@ def test_one_task_scores_only_its_own_test_split(corpus, tmp_path):
     shutil.rmtree(tmp_path / "a")  # As on another machine, which has only the table.
     result, log = finish(launch(*words, "--test"))
     assert result["ok"] == 2 and "a, seed 1: not scored" in log and "seed 2" not in log
+
+
+@pytest.mark.slow
+def test_a_crashed_run_is_recorded_with_its_exception(corpus, tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text(
+        "import tidxflow\n"
+        "class Mixer(tidxflow.Mixer):\n"
+        "    def groups(self):\n"
+        "        return {'map': tidxflow.Group({'out': tidxflow.matrix(32, 32)})}\n"
+        "    def __call__(self, weights, x, cache, context):\n"
+        "        return weights['absent']\n"
+    )
+    variants = {"a": {"config": "fnet", "model.first_mixer": "broken:Mixer"}}
+    settings = SHORT | {"data.path": str(corpus)}
+    study = {"presets": "tiny", "settings": settings, "seeds": (1,), "variants": variants}
+    (tmp_path / "mine.py").write_text(f"def get_config():\n    return {study!r}\n")
+    monkeypatch.chdir(tmp_path)
+    assert succeed("study", "--config=mine.py", "--workdir=out")["failed"] == 1
+    assert read_runs(tmp_path / "out" / "runs.jsonl")[0]["error"] == "KeyError: 'absent'"

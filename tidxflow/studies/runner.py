@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -41,14 +42,10 @@ def _start(task: Task, slot: int, jobs: int) -> subprocess.Popen[bytes]:
 def _outcome(task: Task, status: int) -> tuple[str, str | None]:
     if status == 0:
         return "ok", None
-    text = (
-        (task.workdir / LOG_FILE).read_text(errors="replace")[-4000:].replace(str(task.root), ".")
-    )
-    last = (
-        text.rpartition("Error: ")[2].splitlines()[0]
-        if status in (1, 2) and text
-        else f"exit status {status}"
-    )
+    text = (task.workdir / LOG_FILE).read_text(errors="replace").replace(str(task.root), ".")
+    # Our own "Error: …", or the last line of a traceback, such as a plugin's "KeyError: …".
+    errors = re.findall(r"^(?:Error: (.*)|([\w.]+(?:Error|Exception)\b.*))", text, re.M)
+    last = "".join(errors[-1]) if errors and status in (1, 2) else f"exit status {status}"
     return "diverged" if "NaN or infinite" in last else "failed", last[:300]
 
 
