@@ -3,7 +3,8 @@
 from typing import Any
 
 
-def _variants(equal_parameters: dict[str, Any]) -> dict[str, Any]:
+def _variants(transformer_width: int, tis_width: int, tis_states: int) -> dict[str, Any]:
+    """The arguments size the unshared models that have as many parameters as `tis`."""
     return {
         "tis": "tis",
         "tim": "tim",
@@ -11,17 +12,26 @@ def _variants(equal_parameters: dict[str, Any]) -> dict[str, Any]:
         "tim, sharing off": {"config": "tim", "model.sharing": "none"},
         "node": "node",
         "transformer, equal shape": "transformer",
-        "transformer, equal parameters": {"config": "transformer"} | equal_parameters,
+        "transformer, equal parameters": {
+            "config": "transformer",
+            "model.width": transformer_width,
+        },
+        "tis, sharing off, narrow": {
+            "config": "tis",
+            "model.sharing": "none",
+            "model.width": tis_width,
+            "model.ssm_state": tis_states,
+        },
     }
 
 
 def get_config() -> dict[str, Any]:
     return {
         "settings": {"data.name": "wikitext2"},
-        "variants": _variants({"model.width": 96}),
+        "variants": _variants(96, 112, 96),
         "cpu": {
             "presets": "small",
             "seeds": (42, 123, 456),
-            "variants": _variants({"model.width": 64}),
+            "variants": _variants(64, 72, 68),
         },
     }
