@@ -15,9 +15,10 @@ from helpers import ROOT, SHORT, finish, launch, refuse, succeed, wait_until
 from tidxflow.config import get_config, resolve
 from tidxflow.data import prepare
 from tidxflow.data.windows import evaluation_windows, gather
+from tidxflow.studies.figures import draw_all
 from tidxflow.studies.floors import floors, ngram_losses
 from tidxflow.studies.rows import read_runs
-from tidxflow.studies.statistics import compare, holm, summarise
+from tidxflow.studies.statistics import analyse, compare, holm, summarise
 
 AWKWARD = ["a_b 50% & <c>=d", "=1+1", "[x]|$y$ \\z #{~^}", "_hidden"]
 
@@ -179,6 +180,20 @@ def test_a_report_does_not_compare_across_tokenizers(tmp_path):
     assert "cannot be compared" in (tmp_path / "report" / "report.md").read_text()
     write_rows(tmp_path, [run_row("a", 1, 1.0)] * 2)
     assert "line 2" in refuse("report", f"--workdir={tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "drawn"), [((10, 20, 30), True), ((10, 10, 30), False), ((10, None, 30), False)]
+)
+def test_only_a_sweep_of_sizes_gets_a_scaling_figure(sizes, drawn):
+    rows = [run_row(str(i), 0, 1.0, model="tis", parameters=n) for i, n in enumerate(sizes)]
+    assert ("scaling" in [name for name, *_ in draw_all(analyse(rows)[0]["variants"])]) == drawn
+
+
+def test_a_distant_floor_is_named_and_does_not_stretch_the_axis():
+    rows = [run_row("a", 0, 2.0), run_row("b", 0, 2.01)]
+    panel = next(draw_all(analyse(rows)[0]["variants"]))[2].axes[0]
+    assert panel.get_xlim()[0] > 1.99 and panel.texts[0].get_text().strip() == "3-gram: 1.200"
 
 
 def test_a_report_of_hand_started_runs(copied, finished):

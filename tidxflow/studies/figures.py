@@ -42,17 +42,26 @@ def _name_rows(panel: Any, variants: Variants) -> None:
     panel.set_ylim(len(variants) - 0.5, -0.9)
 
 
+def _floors(panel: Any, floors: dict[str, float]) -> None:
+    """The best count model, and any other in view. One far away would flatten the differences."""
+    low, high = panel.get_xlim()
+    span, best = high - low, min(floors.values())
+    for n, loss in floors.items():
+        if loss == best and not low - span < loss < high + span:
+            x, side = (0, "left") if loss < low else (1, "right")
+            place = {"ha": side, "transform": panel.get_yaxis_transform()}
+            panel.text(x, -0.6, f" {n}-gram: {loss:.3f} ", fontsize=8, color="grey", **place)
+        elif loss == best or (low < loss < high and loss - best > span / 8):
+            panel.axvline(loss, color="grey", linestyle=":")
+            panel.annotate(f" {n}-gram", (loss, -0.6), fontsize=8, color="grey")
+
+
 def _losses(panel: Any, variants: Variants) -> None:
     for i, v in enumerate(variants):
         panel.plot(list(v["losses"].values()), [i] * v["n"], "|", color="grey")
         panel.errorbar(v["mean"], i, xerr=_error(v), **_style(i))
-    low, high = panel.get_xlim()
     if variants[0]["floors"] and all(v["floors"] == variants[0]["floors"] for v in variants):
-        best = min(variants[0]["floors"].values())
-        for n, loss in variants[0]["floors"].items():
-            if loss == best or (low < loss < high and loss - best > (high - low) / 8):
-                panel.axvline(loss, color="grey", linestyle=":")
-                panel.annotate(f" {n}-gram", (loss, -0.6), fontsize=8, color="grey")
+        _floors(panel, variants[0]["floors"])
     _name_rows(panel, variants)
     panel.set_xlabel(_LOSS)
 
@@ -125,6 +134,12 @@ def _scaling(panel: Any, variants: Variants) -> None:
         panel.plot(*zip(*points, strict=True), color="grey", linewidth=0.8, zorder=0)
 
 
+def _differ_in_size(variants: Variants) -> bool:
+    """Whether some model has several variants, and no two of them have the same size."""
+    sizes = {(v["model"], v["parameters"]) for v in variants if v["parameters"]}
+    return len({v["model"] for v in variants}) < len(sizes) == len(variants)
+
+
 # Each with its title and the value that it needs of every variant.
 _FIGURES: dict[str, tuple[Callable[[Any, Variants], None], str, str]] = {
     "losses": (_losses, "Final losses, with each seed in grey", "n"),
@@ -154,7 +169,7 @@ def draw_all(variants: Variants) -> Iterator[tuple[str, str, Figure]]:
         for name, rest in _FIGURES.items()
         if variants and all(v[rest[2]] for v in variants)
     }
-    if len({v["model"] for v in variants}) == len(variants):
+    if not _differ_in_size(variants):
         possible.pop("scaling", None)
     height = max(3.6, 0.2 * len(variants))
     if main := [name for name in _OVERVIEW if name in possible]:
