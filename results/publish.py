@@ -25,6 +25,7 @@ QUESTIONS = {
     "Sharing, equal parameters": [
         ("tis", "transformer, equal parameters"),
         ("tim", "transformer, equal parameters"),
+        ("tis", "tis, sharing off, narrow"),
     ],
     "Sharing, equal compute": [("tim", "tim, sharing off")],
     "Sharing, equal shape": [("tis", "transformer, equal shape")],
@@ -34,8 +35,12 @@ QUESTIONS = {
 PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
 
 
+def corpora(name: str) -> list[dict[str, Any]]:
+    return analyse(read_runs(ROOT / "results" / name / RUNS_FILE))
+
+
 def study(name: str) -> dict[str, Any]:
-    (table,) = analyse(read_runs(ROOT / "results" / name / RUNS_FILE))
+    (table,) = corpora(name)
     return table
 
 
@@ -70,10 +75,63 @@ def questions(table: dict[str, Any]) -> Table:
 
 
 def reference(table: dict[str, Any]) -> Table:
-    ours = {v["variant"]: number(v["mean"]) for v in table["variants"]}
-    rows = [[name, number(loss), ours.get(name, "not run")] for name, loss in PUBLISHED.items()]
+    rows = [
+        [v["variant"], number(PUBLISHED[v["variant"]]), number(v["mean"])]
+        for v in table["variants"]
+    ]
     floors = [[f"{n}-gram counts", "", number(table["variants"][0]["floors"][n])] for n in "23"]
     return [["Model", "Published, with the future visible", "Causal"], *rows, *floors]
+
+
+def _spread(v: dict[str, Any]) -> str:
+    failed = f", {len(v['failed'])} failed" * bool(v["failed"])
+    return f"{number(v['mean'])} ({number(v['sd'])}){failed}"
+
+
+def _best_floor(v: dict[str, Any]) -> str:
+    return number(min(v["floors"].values()))
+
+
+def settings() -> Table:
+    """A row for each size, length and corpus. The last column has only separated pairs."""
+    rows = [["Setting", "tis", "tim", "transformer", "Best counts", "Lower < higher"]]
+    for table in (*corpora("scaling"), *corpora("lengths"), *corpora("datasets")):
+        for group in dict.fromkeys(v["group"] for v in table["variants"]):
+            own = {v["variant"]: v for v in table["variants"] if v["group"] == group}
+            order: dict[str, list[str]] = {}
+            for pair in table["comparisons"]:
+                if pair["lower"] in own:
+                    (higher,) = {pair["a"], pair["b"]} - {pair["lower"]}
+                    order.setdefault(own[pair["lower"]]["model"], []).append(own[higher]["model"])
+            by_model = {v["model"]: v for v in own.values()}
+            row = [group or f"{table['corpus']}, {table['tokenizer']}"]
+            row += [_spread(by_model[model]) for model in rows[0][1:4]]
+            verdict = "; ".join(f"{low} < {', '.join(high)}" for low, high in order.items())
+            rows.append([*row, _best_floor(by_model["tis"]), verdict or "not separated"])
+    return rows
+
+
+def transfer() -> Table:
+    (table,) = (table for table in corpora("transfer") if table["corpus"] == "ptb")
+    found = {v["variant"]: v for v in table["variants"]}
+    ways = ("afresh", "fine-tuned", "LoRA")
+    rows = [[m, *(_spread(found[f"{m} {way}"]) for way in ways)] for m in ("tis", "transformer")]
+    return [["Model", *ways], *rows]
+
+
+def ablations(table: dict[str, Any]) -> Table:
+    """Each change less `tis`, with a star if the two are separated."""
+    variants = {v["variant"]: v for v in table["variants"]}
+    pairs = {pair["b"]: pair for pair in table["comparisons"] if pair["a"] == "tis"}
+    changes: dict[str, list[str]] = {}
+    for name, v in variants.items():
+        if v["group"]:
+            pair = pairs.get(name)
+            figure = f"{-pair['difference']:+.3f}{'*' * bool(pair['lower'])}" if pair else "n/a"
+            failed = f" ({len(v['failed'])} failed)" * bool(v["failed"])
+            changes.setdefault(v["group"], []).append(f"{name.partition('=')[2]}: {figure}{failed}")
+    header = ["Key", f"Change in loss from tis, whose loss is {_spread(variants['tis'])}"]
+    return [header, *([key, "; ".join(values)] for key, values in changes.items())]
 
 
 def tables() -> dict[str, Table]:
@@ -83,6 +141,9 @@ def tables() -> dict[str, Table]:
         "questions": questions(headline),
         "reference": reference(study("reference")),
         "baselines": losses(study("baselines")),
+        "ablations": ablations(study("ablations")),
+        "settings": settings(),
+        "transfer": transfer(),
     }
 
 
