@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, SHORT, finish, launch, refuse, succeed, wait_until
 
+from tidxflow.cli import main
 from tidxflow.config import get_config, resolve
 from tidxflow.data import prepare
 from tidxflow.data.windows import evaluation_windows, gather
@@ -19,6 +20,7 @@ from tidxflow.studies.figures import draw_all
 from tidxflow.studies.floors import floors, ngram_losses
 from tidxflow.studies.rows import read_runs
 from tidxflow.studies.statistics import analyse, compare, holm, summarise
+from tidxflow.studies.tables import to_latex
 
 AWKWARD = ["a_b 50% & <c>=d", "=1+1", "[x]|$y$ \\z #{~^}", "_hidden"]
 
@@ -165,6 +167,11 @@ def test_a_report_keeps_names_as_text_and_ranks_only_what_it_separates(tmp_path)
         )
 
 
+def test_latex_aligns_numbers_right_and_words_left():
+    table = [["A", "Seeds", "Interval", "Test"], ["1", "4 (1 failed)", "1e-03 to n/a", "Welch t"]]
+    assert to_latex(table).startswith(r"\begin{tabular}{lrrl}")
+
+
 def test_a_report_does_not_compare_across_tokenizers(tmp_path):
     write_rows(
         tmp_path,
@@ -286,3 +293,10 @@ def test_a_crashed_run_is_recorded_with_its_exception(corpus, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     assert succeed("study", "--config=mine.py", "--workdir=out")["failed"] == 1
     assert read_runs(tmp_path / "out" / "runs.jsonl")[0]["error"] == "KeyError: 'absent'"
+
+
+def test_a_terminal_gets_rounded_intervals(tmp_path, capsys, monkeypatch):
+    write_rows(tmp_path, [{"variant": "a", "seed": s, "loss": float(s)} for s in (1, 2, 3)])
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    main(["report", f"--workdir={tmp_path}"])  # t(0.975, 2) is 4.302653.
+    assert "mean: 2, sd: 1, ci95: [-0.484138, 4.48414]" in capsys.readouterr().out

@@ -15,6 +15,14 @@ from .flags import parse
 __all__ = ["main"]
 
 
+def _short(item: Any) -> str:
+    if isinstance(item, list):
+        return f"[{', '.join(map(_short, item))}]"
+    if isinstance(item, float):
+        return f"{item:.6g}"
+    return item if isinstance(item, str) else json.dumps(item)
+
+
 def _lines(value: Any, indent: str = "") -> Iterator[str]:
     for key, item in value.items():
         if isinstance(item, dict):
@@ -24,8 +32,7 @@ def _lines(value: Any, indent: str = "") -> Iterator[str]:
             yield f"{indent}{key}:"
             yield from (f"{indent}  {', '.join(_lines(row))}" for row in item)
         else:
-            text = item if isinstance(item, str) else json.dumps(item)
-            yield f"{indent}{key}: {f'{item:.6g}' if isinstance(item, float) else text}"
+            yield f"{indent}{key}: {_short(item)}"
 
 
 def _print_result(result: dict[str, Any]) -> None:

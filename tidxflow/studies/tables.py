@@ -142,14 +142,21 @@ def to_markdown(table: Table) -> str:
     return "".join([lines[0], "|---" * len(table[0]) + "|\n", *lines[1:]])
 
 
+def _alignment(column: Sequence[str]) -> str:
+    """Numbers and intervals go right, and words left."""
+    words = (re.search(r"[^\W\d]{3}", cell.removesuffix("failed)")) for cell in column[1:])
+    return "l" if any(words) else "r"
+
+
 def to_latex(table: Table) -> str:
     """A booktabs tabular."""
     lines = [
         " & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in row) + r" \\"
         for row in table
     ]
+    _, *columns = zip(*table, strict=True)
     start = [
-        rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}",
+        rf"\begin{{tabular}}{{l{''.join(map(_alignment, columns))}}}",
         r"\toprule",
         lines[0],
         r"\midrule",
