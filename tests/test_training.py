@@ -221,12 +221,13 @@ def test_the_chunked_loss_equals_the_plain_one():
     features, table = rng.normal(size=(2, 5, 8)), rng.normal(size=(9001, 8))
     targets = np.concatenate([(features @ table.T).argmax(-1)[:1], [[0, 1, 4096, 8999, 9000]]])
     log_probs = log_softmax(features @ table.T, -1)
-    found, likeliest = jax.jit(target_log_probs)(features, table, targets)
+    inputs = features.astype(np.float32), table.astype(np.float32)
+    found, likeliest = jax.jit(target_log_probs)(*inputs, targets)
     np.testing.assert_allclose(
         found, np.take_along_axis(log_probs, targets[..., None], -1)[..., 0], atol=1e-4
     )
     assert likeliest.tolist() == [[True] * 5, [False] * 5]
-    gradient = jax.grad(lambda *args: target_log_probs(*args, targets)[0].sum(), 1)(features, table)
+    gradient = jax.grad(lambda *args: target_log_probs(*args, targets)[0].sum(), 1)(*inputs)
     expected = np.einsum(
         "btv,btd->vd", (np.arange(9001) == targets[..., None]) - np.exp(log_probs), features
     )
