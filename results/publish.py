@@ -88,10 +88,6 @@ def _spread(v: dict[str, Any]) -> str:
     return f"{number(v['mean'])} ({number(v['sd'])}){failed}"
 
 
-def _best_floor(v: dict[str, Any]) -> str:
-    return number(min(v["floors"].values()))
-
-
 def settings() -> Table:
     """A row for each size, length and corpus. The last column has only separated pairs."""
     rows = [["Setting", "tis", "tim", "transformer", "Best counts", "Lower < higher"]]
@@ -107,7 +103,8 @@ def settings() -> Table:
             row = [group or f"{table['corpus']}, {table['tokenizer']}"]
             row += [_spread(by_model[model]) for model in rows[0][1:4]]
             verdict = "; ".join(f"{low} < {', '.join(high)}" for low, high in order.items())
-            rows.append([*row, _best_floor(by_model["tis"]), verdict or "not separated"])
+            floor = number(min(by_model["tis"]["floors"].values()))
+            rows.append([*row, floor, verdict or "not separated"])
     return rows
 
 
