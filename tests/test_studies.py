@@ -277,22 +277,35 @@ def test_one_task_scores_only_its_own_test_split(corpus, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_crashed_run_is_recorded_with_its_exception(corpus, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("crash", "error"),
+    [
+        ("weights['absent']", "KeyError: 'absent'"),
+        ("raise Exception('no')", "Exception: no"),
+        ("os._exit(1)", "exit status 1"),
+    ],
+)
+def test_a_crashed_run_is_recorded_with_its_own_error(corpus, tmp_path, monkeypatch, crash, error):
     (tmp_path / "broken.py").write_text(
-        "import tidxflow\n"
+        "import os, tidxflow\n"
         "class Mixer(tidxflow.Mixer):\n"
         "    def groups(self):\n"
         "        return {'map': tidxflow.Group({'out': tidxflow.matrix(32, 32)})}\n"
         "    def __call__(self, weights, x, cache, context):\n"
-        "        return weights['absent']\n"
+        f"        {crash}\n"
     )
     variants = {"a": {"config": "fnet", "model.first_mixer": "broken:Mixer"}}
     settings = SHORT | {"data.path": str(corpus)}
     study = {"presets": "tiny", "settings": settings, "seeds": (1,), "variants": variants}
     (tmp_path / "mine.py").write_text(f"def get_config():\n    return {study!r}\n")
     monkeypatch.chdir(tmp_path)
+    earlier = tmp_path / "out" / "a" / "seed_1" / "train.log"
+    earlier.parent.mkdir(parents=True)
+    earlier.write_text("Error: The loss is NaN or infinite.\n")
     assert succeed("study", "--config=mine.py", "--workdir=out")["failed"] == 1
-    assert read_runs(tmp_path / "out" / "runs.jsonl")[0]["error"] == "KeyError: 'absent'"
+    (row,) = read_runs(tmp_path / "out" / "runs.jsonl")
+    assert (row["status"], row["error"]) == ("failed", error)
+    assert earlier.read_text().startswith("Error: The loss")
 
 
 def test_a_terminal_gets_rounded_intervals(tmp_path, capsys, monkeypatch):

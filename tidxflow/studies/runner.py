@@ -29,6 +29,9 @@ from .tasks import COMMAND, Task, list_tasks
 
 log = logging.getLogger(__name__)
 LOG_FILE = "train.log"
+_ATTEMPT = "--- New attempt ---\n"
+# Our own "Error: …", or the exception under a traceback's indented lines, such as a plugin's.
+_ERROR = re.compile(r"^(?:Error: |Traceback \(most recent call last\):\n(?: .*\n)+)(.+)", re.M)
 
 
 def _start(task: Task, slot: int, jobs: int) -> subprocess.Popen[bytes]:
@@ -36,6 +39,8 @@ def _start(task: Task, slot: int, jobs: int) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", confine.__name__, *place, *task.command()]
     task.workdir.mkdir(parents=True, exist_ok=True)
     with (task.workdir / LOG_FILE).open("ab") as output:
+        output.write(_ATTEMPT.encode())
+        output.flush()
         return subprocess.Popen(command, stdout=output, stderr=output, env=child_environment())
 
 
@@ -43,9 +48,8 @@ def _outcome(task: Task, status: int) -> tuple[str, str | None]:
     if status == 0:
         return "ok", None
     text = (task.workdir / LOG_FILE).read_text(errors="replace").replace(str(task.root), ".")
-    # Our own "Error: …", or the last line of a traceback, such as a plugin's "KeyError: …".
-    errors = re.findall(r"^(?:Error: (.*)|([\w.]+(?:Error|Exception)\b.*))", text, re.M)
-    last = "".join(errors[-1]) if errors and status in (1, 2) else f"exit status {status}"
+    errors = _ERROR.findall(text.rpartition(_ATTEMPT)[2])
+    last = errors[-1] if errors and status in (1, 2) else f"exit status {status}"
     return "diverged" if "NaN or infinite" in last else "failed", last[:300]
 
 
