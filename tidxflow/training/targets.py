@@ -27,7 +27,7 @@ class Gpu:
     clock_ghz: float
 
     def target_config(self) -> str:
-        """XLA's description of the card, as a text proto."""
+        """XLA's description of the card, as a text proto. Pallas knows it by the driver's name."""
         return f"""
             gpu_device_info {{
               threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
@@ -41,7 +41,7 @@ class Gpu:
               clock_rate_ghz: {self.clock_ghz}  device_memory_size: {self.memory}
               cuda_compute_capability {{ major: {self.major} }}
             }}
-            platform_name: "CUDA"  device_description_str: "{self.name}"
+            platform_name: "CUDA"  device_description_str: "NVIDIA {self.name}"
             dnn_version_info {{ major: 9 minor: 10 }}  runtime_version {{ major: 12 minor: 9 }}
         """
 
