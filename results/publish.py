@@ -29,7 +29,7 @@ QUESTIONS = {
     ],
     "Sharing, equal compute": [("tim", "tim, sharing off")],
     "Sharing, equal shape": [("tis", "transformer, equal shape")],
-    "Gates or generators": [("tim", "node")],
+    "Gates or generators": [("tis", "node"), ("tim", "node")],
 }
 # The validation losses that zaphrode/qkvflow reports.
 PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
