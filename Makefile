@@ -2,25 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= --config=configs/tis.py --workdir=runs/tis
 LATEX := pdflatex -halt-on-error -interaction=nonstopmode paper
+INSTALL := $(BIN)/python -m pip install -q --disable-pip-version-check
+PIN := uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate
+EXTRAS := gcs cuda-compiler tpu-compiler
 
-.PHONY: run test test-slow lint docs paper install oracles
+.PHONY: run test test-slow lint docs paper install oracles pins $(EXTRAS)
 
 run: install
 	$(BIN)/python main.py $(ARGS)
 
-test: .venv/dev-installed
+test: .venv/test-installed
 	$(BIN)/python -m pytest -n 2 -q -rs -m "not slow"
 
-test-slow: .venv/dev-installed
+test-slow: .venv/test-installed
 	$(BIN)/python -m pytest -n 2 -q -rs -m slow
 
-lint: .venv/dev-installed
+lint: .venv/lint-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/dev-installed
+docs: .venv/docs-installed
 	$(BIN)/python docs/generate.py
 	$(BIN)/sphinx-build -q -W docs docs/_build
 
@@ -30,16 +33,23 @@ paper: install
 
 install: .venv/installed
 
-# The tests that compare with PyTorch and transformers skip without these. They are large.
-oracles: .venv/dev-installed
-	$(BIN)/python -m pip install -q -c requirements.txt torch==2.13.0 transformers==5.27.1
+# Tests that need one of these skip without it.
+$(EXTRAS): %: .venv/%-installed
+
+oracles: install
+	$(INSTALL) -c requirements.txt torch==2.13.0 transformers==5.27.1
+
+pins:
+	$(PIN) pyproject.toml --override requirements/no-cloud.in -o requirements.txt
+	sed -i.old "/sys_platform == 'none'/d" requirements.txt && rm requirements.txt.old
+	cd requirements && for name in test lint docs gcs cuda-compiler; do $(PIN) $$name.in -o $$name.txt; done
 
 .venv/installed: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("tidxflow needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps -r requirements.txt
+	$(INSTALL) --no-deps -r requirements.txt
 	touch $@
 
-.venv/dev-installed: .venv/installed requirements-dev.txt
-	$(BIN)/python -m pip install -q --disable-pip-version-check --no-deps -r requirements-dev.txt
+.venv/%-installed: requirements/%.txt .venv/installed
+	$(INSTALL) --no-deps -r $<
 	touch $@
