@@ -18,16 +18,19 @@ process.skip_absent_accelerators()
 process.hide_unused_cuda_plugin()
 process.keep_freed_memory()  # For PyTorch too.
 
+import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 
 import tidxflow  # noqa: E402
 from tidxflow.config import Config, get_config, resolve  # noqa: E402
+from tidxflow.devices.bench import BareStep  # noqa: E402
 from tidxflow.kernels.bench import bench_scan, median_seconds  # noqa: E402
 from tidxflow.models import count_parameters  # noqa: E402
-from tidxflow.training.bench import BareStep  # noqa: E402
 
+from .other_commit import step_at  # noqa: E402
 from .torch_gpt import training_step  # noqa: E402
 
+FIRST_RELEASE = "5a9d3f6"
 ADAMW = {"optimizer.name": "adamw"}
 
 
@@ -35,8 +38,13 @@ def config(spec: str, settings: dict[str, Any] | None = None) -> Config:
     return resolve(get_config(spec), settings)
 
 
-def take_turns(rounds: int = 7, **runs: Callable[[], Any]) -> dict[str, list[float]]:
-    seconds = [{name: median_seconds(run, 2) for name, run in runs.items()} for _ in range(rounds)]
+def take_turns(rounds: int = 41, **runs: Callable[[], Any]) -> dict[str, list[float]]:
+    def timed(run: Callable[[], Any]) -> float:
+        began = time.perf_counter()
+        jax.block_until_ready(run())
+        return time.perf_counter() - began
+
+    seconds = [{name: timed(run) for name, run in runs.items()} for _ in range(rounds + 1)][1:]
     times = {name: [turn[name] for turn in seconds] for name in runs}
     print(
         json.dumps({f"{name}_ms": round(1000 * statistics.median(t)) for name, t in times.items()})
@@ -46,10 +54,21 @@ def take_turns(rounds: int = 7, **runs: Callable[[], Any]) -> dict[str, list[flo
 
 def show(name: str, top: list[float], bottom: list[float], factor: float = 1.0) -> None:
     ratios = [round(factor * a / b, 2) for a, b in zip(top, bottom, strict=True)]
-    print(
-        json.dumps({name: statistics.median(ratios), "range": [min(ratios), max(ratios)]}),
-        flush=True,
-    )
+    low, median, high = statistics.quantiles(ratios, method="inclusive")
+    print(json.dumps({name: median, "quartiles": [low, high]}), flush=True)
+
+
+def against_the_first_release() -> None:
+    for spec in ("tis", "tim", "transformer", "mamba", "node"):
+        with step_at(FIRST_RELEASE, spec, {}) as old:
+            times = take_turns(61 if spec == "tis" else 11, now=BareStep(config(spec)), old=old)
+        show(f"{spec} over the same at {FIRST_RELEASE}", times["now"], times["old"])
+
+
+def muon_against_adamw() -> None:
+    for spec in ("tis", "transformer"):
+        times = take_turns(21, muon=BareStep(config(spec)), adamw=BareStep(config(spec, ADAMW)))
+        show(f"{spec} with Muon over AdamW", times["muon"], times["adamw"])
 
 
 def against_pytorch() -> None:
@@ -66,44 +85,29 @@ def against_pytorch() -> None:
 
 
 def against_the_matrix_rate() -> None:
-    muon, adamw, x = BareStep(config("tis")), BareStep(config("tis", ADAMW)), jnp.ones((2048, 2048))
-    times = take_turns(matrix=lambda: x @ x, muon=muon, adamw=adamw)
-    for name in ("muon", "adamw"):
-        show(
-            f"tis FLOP rate with {name} over the matrix rate",
-            times["matrix"],
-            times[name],
-            muon.flops / (2 * 2048**3),
-        )
-
-
-def generated_weights() -> None:
-    steps = {
-        "node": config("node:reference"),
-        "muon": config("transformer"),
-        "adamw": config("transformer", ADAMW),
-    }
-    times = take_turns(5, **{name: BareStep(c) for name, c in steps.items()})
-    for name in ("muon", "adamw"):
-        show(f"node:reference over transformer with {name}", times["node"], times[name])
+    step, x = BareStep(config("tis")), jnp.ones((2048, 2048))
+    times = take_turns(15, matrix=lambda: x @ x, step=step)
+    factor = step.flops / (2 * 2048**3)
+    show("tis FLOP rate over the matrix rate", times["matrix"], times["step"], factor)
 
 
 def loop_overhead() -> None:
-    """Short runs, between timings of the bare step."""
-    bare, bare_seconds, loop_seconds = BareStep(config("tis")), [], []
+    """Short runs with one step a dispatch and with eight, between timings of the bare step."""
+    bare, seconds = BareStep(config("tis")), {name: list[float]() for name in ("bare", "1", "8")}
     process.cache_compiled_programs()
     with tempfile.TemporaryDirectory() as folder:
         text = f"{folder}/text.txt"
         with open(text, "w") as file:
             file.write("Any text takes the same time. " * 1000)
-        for turn in range(1, 4):
-            before = median_seconds(bare, 10)
-            settings = {"data.path": text, "train.steps": 30}
-            loop_seconds.append(
-                tidxflow.train(config("tis", settings), f"{folder}/{turn}")["step_ms"] / 1000
-            )
-            bare_seconds.append((before + median_seconds(bare, 10)) / 2)
-    show("steps per second in train over the bare step", bare_seconds, loop_seconds)
+        settings = {"data.path": text, "train.steps": 30, "train.sample_tokens": 0}
+        for turn in range(3):
+            for count in ("1", "8"):
+                own = config("tis", settings | {"train.steps_per_dispatch": count})
+                summary = tidxflow.train(own, f"{folder}/{turn}-{count}")
+                seconds[count].append(summary["step_ms"] / 1000)
+            seconds["bare"].append(median_seconds(bare, 15))
+    show("step_ms in train over the bare step", seconds["1"], seconds["bare"])
+    show("step_ms with 8 steps a dispatch over 1", seconds["8"], seconds["1"])
 
 
 def scan_scaling() -> None:
@@ -126,9 +130,10 @@ def compile_times() -> None:
 
 # The last turns on the cache of programs, so it must follow `compile_times`.
 MEASURES = (
+    against_the_first_release,
+    muon_against_adamw,
     against_pytorch,
     against_the_matrix_rate,
-    generated_weights,
     scan_scaling,
     compile_times,
     loop_overhead,

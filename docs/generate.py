@@ -6,12 +6,23 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from tidxflow import process
+
+process.skip_absent_accelerators()
+process.hide_unused_cuda_plugin()
+
 from tidxflow.cli.flags import COMMANDS
 from tidxflow.config import make_config, resolve
 from tidxflow.config.catalog import CORPORA, PRESETS
 from tidxflow.config.schema import FIELDS
+from tidxflow.interop.formats import FORMATS
+from tidxflow.models import MIXERS, RULES, SOURCES
+from tidxflow.optimizers import OPTIMIZERS
+from tidxflow.options import about
 
 PAGE = Path(__file__).with_name("configuration.md")
+PARTS = {"`model.sharing`": SOURCES, "Mixer": MIXERS, "`model.step`": RULES}
+PARTS |= {"`optimizer.name`": OPTIMIZERS, "`export --format`": FORMATS}
 MARKER = "<!-- The rest is written by docs/generate.py. -->\n"
 
 
@@ -25,11 +36,20 @@ def reference() -> Iterator[str]:
     yield "\n## Keys\n\nA key marked * may change when a run resumes.\n"
     yield "| Key | In `tis` | Meaning |\n|---|---|---|"
     for key, value in resolve(make_config("tis")).flat().items():
-        about = FIELDS[key].metadata
-        choices = [*about["choices"], *["module:Class"] * about["plugin"]]
+        declared = about(FIELDS[key])
+        choices = [*declared.choices, *filter(None, [declared.plugin])]
         options = f" One of {', '.join(f'`{c}`' for c in choices)}." if choices else ""
+        options += f" At most {declared.limit:,}." if declared.limit else ""
         shown = "" if value == "" else f"`{value}`"
-        yield f"| `{key}`{' *' * about['free']} | {shown} | {about['doc']}{options} |"
+        yield f"| `{key}`{' *' * declared.may_change} | {shown} | {declared.doc}{options} |"
+
+    yield "\n## Parts\n\nA key that belongs to a part is refused unless that part is chosen."
+    for title, registry in PARTS.items():
+        yield f"\n| {title} | What it is | Its keys |\n|---|---|---|"
+        for name, part in registry.parts.items():
+            keys = [key for key in part.Options.__dataclass_fields__ if key in registry.declared]
+            doc = (part.__doc__ or "").splitlines()[0]
+            yield f"| `{name}` | {doc} | {', '.join(f'`{key}`' for key in keys)} |"
 
     yield "\n## Commands"
     for command, (description, flags) in COMMANDS.items():

@@ -9,4 +9,5 @@ make -s -C "$root" install
 
 # Naming the platform makes a missing driver an error, not a slow run on the CPU.
 export JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_MEM_FRACTION=0.9
+"$root/.venv/bin/python" "$root/main.py" doctor --expect=gpu --only=devices >&2
 exec "$root/.venv/bin/python" "$root/main.py" "$@"

@@ -13,11 +13,16 @@ set -uo pipefail
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export XLA_PYTHON_CLIENT_MEM_FRACTION=0.9
 
+python=${TIDXFLOW_PYTHON:-.venv/bin/python}
+if [ "${SLURM_GPUS_ON_NODE:-0}" != 0 ]; then
+  srun --kill-on-bad-exit=1 "$python" main.py doctor --expect=gpu --only=devices >&2 || exit
+fi
+
 # Slurm requeues a pre-empted job by itself. This script must only outlive the last save.
 trap : TERM
 # shellcheck disable=SC2016  # Each task expands its own number.
 srun --kill-on-bad-exit=0 bash -c 'exec "$@" --process_id="$SLURM_PROCID"' task \
-  "${TIDXFLOW_PYTHON:-.venv/bin/python}" main.py "$@" \
+  "$python" main.py "$@" \
   --coordinator="$first:$((20000 + SLURM_JOB_ID % 10000))" --num_processes="$SLURM_NTASKS"
 status=$?
 

@@ -20,4 +20,6 @@ gcloud compute tpus tpu-vm ssh "$name" --zone="$zone" --worker=all --command="
   tar xf tidxflow.tar && cd tidxflow
   make -s install PYTHON=$(printf %q "${TPU_PYTHON:-python3.11}")
   .venv/bin/python -m pip install -q -c requirements.txt 'jax[tpu]' gcsfs
-  JAX_PLATFORMS=tpu,cpu .venv/bin/python main.py --coordinator=auto $(printf '%q ' "$@")"
+  export JAX_PLATFORMS=tpu,cpu
+  .venv/bin/python main.py doctor --expect=tpu --only=devices >&2
+  .venv/bin/python main.py --coordinator=auto $(printf '%q ' "$@")"

@@ -8,10 +8,16 @@ import pytest
 from tidxflow import process
 
 # Before jax loads. Unoptimised code compiles several times faster, and the models are tiny.
-os.environ |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if version("jaxlib").startswith("0.10."):  # Later XLA drops this flag, and aborts if given it.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if os.environ.get("TIDXFLOW_TEST_ON_CARD"):
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # As a float32 model sets it.
+    process.skip_absent_accelerators()
+else:
+    os.environ |= {"JAX_PLATFORMS": "cpu"}
+    process.skip_absent_accelerators()
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    if version("jaxlib").startswith("0.10."):  # Later XLA drops this flag, and aborts if given it.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["PJRT_NPROC"] = "64"  # For our four devices: see `process.widen_thread_pool`.
 process.hide_unused_cuda_plugin()
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from tidxflow import cli
-from tidxflow.config import get_config, resolve
-from tidxflow.models import LanguageModel, initial_values, with_parameters
+from tidxflow.config import build_model, get_config, resolve
+from tidxflow.models import initial_values, with_parameters
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORT = {"train.steps": 12, "train.log_every": 2, "train.eval_every": 4, "checkpoint.every": 4}
@@ -54,7 +54,7 @@ def noisy_params(model, seed=0, noise=0.1):
 def build(spec, settings=(), vocab_size=50, noise=0.1):
     name, _, presets = spec.partition(":")
     config = resolve(get_config(f"{name}:tiny,{presets}"), dict(settings))
-    model = LanguageModel(config.model, vocab_size)
+    model = build_model(config.model, vocab_size)
     return with_parameters(model, noisy_params(model, noise=noise))
 
 

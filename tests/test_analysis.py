@@ -11,7 +11,7 @@ from scipy.stats import ortho_group
 
 import tidxflow
 from tidxflow.analysis.dynamics import Trajectory
-from tidxflow.analysis.measures import cka, head_spectra, lipschitz, lyapunov
+from tidxflow.analysis.measures import cka, lipschitz, lyapunov, product_spectrum
 
 Q, R = ortho_group.rvs(6, 2, random_state=0)
 SCALES = np.array([3.0, 2.0, 1.0, 0.5, 0.25, 0.1])
@@ -20,7 +20,10 @@ SCALES = np.array([3.0, 2.0, 1.0, 0.5, 0.25, 0.1])
 def test_spectra_of_known_products():
     turn = np.array([[0, -2], [2, 0]])
     writes = scipy.linalg.block_diag(np.diag([3, -1]), turn, np.diag([0.5, 0])) @ Q.T
-    found = np.sort_complex(head_spectra(Q, writes, 3).round(9))
+    attention = build("tim", {"model.width": 6, "model.heads": 3}).core.block.first.mixer
+    circuits = attention.circuits({"query": Q, "key": writes.T, "value": Q, "out": writes})
+    np.testing.assert_array_equal(circuits["QK"][1], circuits["OV"][1])
+    found = np.sort_complex(np.round(list(map(product_spectrum, *circuits["OV"])), 9))
     np.testing.assert_allclose(found, [[-1, 3], [-2j, 2j], [0, 0.5]], atol=1e-9)
 
 
@@ -61,6 +64,7 @@ def test_a_trajectory_ends_where_the_model_does(settings):
     np.testing.assert_allclose(model.logits(model.read_out(end)), model(tokens[:, :-1]), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_analyze_writes_figures_numbers_and_a_page(copied, tmp_path):
     (tmp_path / "a.txt").write_text("<b>$x_$ & otter\n")
     result = succeed("analyze", f"--workdir={copied}", f"--text_file={tmp_path / 'a.txt'}")

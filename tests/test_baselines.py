@@ -11,9 +11,9 @@ import scipy.linalg
 from helpers import build
 from scipy.special import expit, softmax
 
-from tidxflow.models import Context, LanguageModel, parameters, with_parameters
+from tidxflow.models import Context, parameters, with_parameters
 from tidxflow.models.mixers import MIXERS
-from tidxflow.models.mixers.structured import hippo_frequencies
+from tidxflow.models.mixers.s4 import hippo_frequencies
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(1, 70, 32)).astype("f4")
@@ -22,7 +22,7 @@ TOKENS = RNG.integers(50, size=(2, 12))
 
 def first_mixer(name, settings=()):
     block = build(name, settings).core.block
-    return block.first.mixer, {k: np.array(v) for k, v in block.at(1.0)["first"].items()}
+    return block.first.mixer, {k: np.array(v) for k, v in block.at(1.0)["first"].mixer.items()}
 
 
 def gradient(model, forward=lambda model: model(TOKENS)):
@@ -31,6 +31,7 @@ def gradient(model, forward=lambda model: model(TOKENS)):
     )
 
 
+@pytest.mark.slow
 def test_mamba_equals_that_of_transformers():
     torch = pytest.importorskip("torch")
     from transformers.models.mamba.modeling_mamba import MambaConfig, MambaMixer
@@ -87,9 +88,9 @@ def test_poles_start_at_those_of_hippo():
 def test_performer_approaches_softmax_attention():
     q, k, v = 0.5 * np.random.default_rng(1).normal(size=(3, 1, 2, 70, 16)).astype("f4")
     exact = softmax(np.where(np.tri(70), q @ k.swapaxes(2, 3) / 4, -np.inf), -1) @ v
-    config, errors = build("performer").config, []
+    config, errors = first_mixer("performer")[0].config, []
     for features in (16, 1024, 65_536):
-        mixer = MIXERS["performer"](dataclasses.replace(config, features=features))
+        mixer = MIXERS.find("performer")(dataclasses.replace(config, features=features))
         found = jax.jit(lambda *qkv, m=mixer: m.attend({}, *qkv, None, Context())[0])(q / 4, k, v)
         errors.append(np.linalg.norm(found - exact) / np.linalg.norm(exact))
     assert errors[1] < errors[0] / 4 and errors[2] < errors[1] / 4 and errors[2] < 0.01
@@ -135,7 +136,8 @@ def test_the_implicit_gradient_is_that_of_a_long_unrolling():
 
 @pytest.mark.parametrize(("step", "order"), [("euler", 1), ("heun", 2), ("rk4", 4)])
 def test_integrators_show_their_order(step, order):
-    model = build("tim", {"model.step": step, "model.activation": "gelu"}, noise=0.05)
+    settings = {"model.step": step, "model.activation": "gelu"}
+    model = build("tim", settings, noise=0.05)
     x, block = X[:, :4], model.core.block
 
     @jax.jit
@@ -148,7 +150,7 @@ def test_integrators_show_their_order(step, order):
     ]
     errors = []
     for depth in (8, 16) if order == 4 else (32, 64):
-        deeper = LanguageModel(dataclasses.replace(model.config, depth=depth), 50)
+        deeper = build("tim", settings | {"model.depth": depth})
         core = with_parameters(deeper, parameters(model)).core
         errors.append(
             np.linalg.norm(jax.jit(lambda c=core: c(x, None, Context())[0])().ravel() - exact)
@@ -180,7 +182,7 @@ def test_halting_follows_graves(bias, steps):
         context, states = Context(), [X]
         for layer in range(steps):
             states.append(core.layer_map(layer, states[-1], X, Context()))
-        return core(X, None, context)[0], context.notes["loss"], states[1:]
+        return core(X, None, context)[0], context.aux["loss"], states[1:]
 
     output, cost, states = run()
     remainder = 1 - (steps - 1) * chance

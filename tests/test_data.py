@@ -218,7 +218,7 @@ def test_batches_follow_from_the_seed_alone(corpus):
     ours = batches("tis", 1)
     assert np.array_equal(ours.read(3)[0], batches("transformer", 1).read(3)[0])
     assert not np.array_equal(ours.read(3)[0], batches("tis", 2).read(3)[0])
-    assert np.array_equal(ours.read(3)[0][2:6], ours.read(3, slice(2, 6))[0])
+    assert np.array_equal(ours.read(3)[0][2:6], ours.read(3, range(2, 6))[0])
     epoch = np.concatenate([ours.read(step)[0] for step in range(1, 100)])[: ours.epoch_size, :-1]
     assert sorted(map(tuple, epoch)) == sorted(
         map(tuple, split.tokens[: epoch.size].reshape(-1, 32))

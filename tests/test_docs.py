@@ -6,8 +6,8 @@ import runpy
 import pytest
 from helpers import ROOT, succeed
 
-from tidxflow.config import get_config, resolve
-from tidxflow.models import LanguageModel, count_parameters
+from tidxflow.config import build_model, get_config, resolve
+from tidxflow.models import count_parameters
 
 
 def test_the_configuration_reference_is_generated_from_the_code():
@@ -15,9 +15,12 @@ def test_the_configuration_reference_is_generated_from_the_code():
     assert generate["PAGE"].read_text() == generate["page"](), "run `make docs`"
 
 
-def test_the_plugin_example_is_the_tested_one():
-    example = (ROOT / "examples" / "my_parts.py").read_text()
-    assert example in (ROOT / "docs" / "models.md").read_text() and len(example.splitlines()) < 30
+@pytest.mark.parametrize("name", ["my_parts.py", "my_rule.py"])
+def test_the_plugin_example_is_the_tested_one(name):
+    example = (ROOT / "examples" / name).read_text()
+    assert (
+        example in (ROOT / "docs" / "extending.md").read_text() and len(example.splitlines()) < 30
+    )
 
 
 def test_parameter_counts():
@@ -26,7 +29,7 @@ def test_parameter_counts():
     )
     assert len(found) == 5
     for name, count in found:
-        assert count == f"{count_parameters(LanguageModel(resolve(get_config(name)).model, 256)):,}"
+        assert count == f"{count_parameters(build_model(resolve(get_config(name)).model, 256)):,}"
 
 
 def test_the_results_tables_are_generated_from_the_runs():

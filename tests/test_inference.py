@@ -10,14 +10,15 @@ from helpers import build, flags, noisy_params, prose, refuse, rows, succeed, ti
 from scipy.special import log_softmax
 
 import tidxflow
+from tidxflow.config import build_model
 from tidxflow.data import prepare
 from tidxflow.data.tokenizers import Bytes
 from tidxflow.data.vocabulary import fixed_tokenizer
 from tidxflow.inference.compression import pack, unpack
 from tidxflow.inference.generation import Generator, Sampling, _detokenize
-from tidxflow.inference.huggingface import stock_files
 from tidxflow.inference.scoring import Scorer
-from tidxflow.models import LanguageModel, Tensor, parameters, with_parameters
+from tidxflow.interop.formats.hf import stock_files
+from tidxflow.models import Tensor, parameters, with_parameters
 from tidxflow.training.transfer import inherited_settings, starting_values
 
 TEXT = "the otter carries a café chair."
@@ -114,7 +115,7 @@ def test_exact_match_is_that_of_greedy_decoding(tmp_path):
 
 def test_bits_per_byte_and_word_perplexity_come_from_one_sum(corpus):
     config = tiny("tis", corpus, {"data.tokenizer": "bpe", "data.vocab_size": 300})
-    model, split = LanguageModel(config.model, 300), prepare(config.data).splits["validation"]
+    model, split = build_model(config.model, 300), prepare(config.data).splits["validation"]
     uniform = noisy_params(model) | {"head": np.zeros((300, 32), "f4")}
     result, text = Scorer(model, config).evaluate(uniform, split), corpus.read_text()
     text, bits = text[int(0.9 * len(text)) :], len(split.tokens) * np.log2(300)
@@ -150,9 +151,7 @@ def test_fine_tuning_starts_from_the_source(finished, corpus, tmp_path):
 def test_a_new_vocabulary_keeps_the_rows_that_it_shares(finished, corpus):
     config = tiny("tis", corpus, {"train.init_from": finished, "data.tokenizer": "char"})
     tokenizer, old = prepare(config.data).tokenizer, parameters(tidxflow.load(finished).model)
-    new = dict(
-        starting_values(config, LanguageModel(config.model, tokenizer.vocab_size), tokenizer)
-    )
+    new = dict(starting_values(config, build_model(config.model, tokenizer.vocab_size), tokenizer))
     for table in ("embedding", "head"):
         assert np.array_equal(new[table][tokenizer.encode("t")[0]], old[table][ord("t")])
         np.testing.assert_allclose(
@@ -219,6 +218,7 @@ def assert_transformers_agrees(folder, model, tokenizer):
 @pytest.mark.parametrize(
     ("name", "tokenizer"), [("tim", "byte"), ("node", "bpe"), ("transformer", "word")]
 )
+@pytest.mark.slow
 def test_transformers_loads_an_exported_run(name, tokenizer, corpus, tmp_path):
     tidxflow.train(tiny(f"{name}:stock", corpus, {"data.tokenizer": tokenizer}), tmp_path / "run")
     succeed("export", f"--workdir={tmp_path / 'run'}", f"--output={tmp_path / 'hf'}", "--format=hf")
@@ -252,7 +252,7 @@ def test_the_real_gpt2_equals_that_of_transformers(corpus):
     tokenizer = needs_the_hub(name)
     config = tiny("transformer", corpus, {"train.init_from": f"hf:{name}"})
     config = config.updated(inherited_settings(config))
-    model = LanguageModel(config.model, tokenizer.vocab_size)
+    model = build_model(config.model, tokenizer.vocab_size)
     model = with_parameters(model, dict(starting_values(config, model, tokenizer)))
     ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")["input_ids"]
     assert (config.data.tokenizer, tokenizer.end_id, ids[0].tolist()) == (

@@ -1,6 +1,7 @@
 """The kernels against float64 loops, in values and gradients."""
 
 import functools
+import os
 import re
 import subprocess
 import sys
@@ -10,10 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tidxflow import process
 from tidxflow.kernels import scan, selective_scan
 from tidxflow.kernels.attention import causal_attention
+from tidxflow.kernels.backends import native_backend
+from tidxflow.kernels.dense import convolve, product, rotate_halves
 
-BACKENDS = ["xla", "interpret", "interpret_tpu"]
+ON_CPU = jax.default_backend() == "cpu"  # Not so under `test_the_kernels_on_a_real_card`.
+BACKENDS = ["xla", "chunked", "interpret", "interpret_tpu"]
+BACKENDS = BACKENDS if ON_CPU else sorted({"xla", native_backend("scan")})
 
 
 def loop(a, b, h):
@@ -75,8 +81,9 @@ def problem(shape, is_complex=False, constant=False):
         ((2, 37, 24), False, False),
         ((2, 16, 128), True, True),
         ((1, 127, 100), False, False),
-        ((2, 129, 24), True, False),  # Cut into chunks that run side by side.
-        ((1, 300, 31), False, True),
+        ((2, 129, 24), True, False),
+        ((1, 513, 24), True, False),  # Cut into chunks that run side by side.
+        ((1, 600, 31), False, True),
         ((5, 129, 900), False, False),  # Too wide for chunks: two TPU time blocks.
     ],
 )
@@ -129,11 +136,10 @@ def selective_shapes(batch, length, channels, states):
     return signal, signal, (states, channels), selection, selection, (batch, states, channels)
 
 
-@pytest.mark.parametrize(
-    ("backend", "sizes"),
-    [("xla", (2, 37, 24, 5)), ("interpret", (2, 37, 100, 5)), ("interpret_tpu", (1, 9, 130, 4))],
-)
-def test_selective_scan_equals_a_float64_loop(backend, sizes):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_selective_scan_equals_a_float64_loop(backend, sizes=None):
+    shorter = {"interpret": (2, 37, 100, 5), "interpret_tpu": (1, 9, 130, 4)}
+    sizes = sizes or shorter.get(backend, (2, 137, 24, 5))
     rng = np.random.default_rng(1)
     u, delta, a, b, c, h = (rng.normal(size=shape) for shape in selective_shapes(*sizes))
     f = functools.partial(selective_scan, backend=backend)
@@ -145,14 +151,75 @@ def test_selective_scan_carries_its_state_between_tpu_segments(monkeypatch):
     test_selective_scan_equals_a_float64_loop("interpret_tpu", (1, 11, 3, 2))
 
 
-@pytest.mark.parametrize("backend", ["xla", "interpret"])
+def softmax_attention(q, k, v):
+    weights = np.tril(np.exp(q @ k.swapaxes(2, 3)))
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+@pytest.mark.parametrize("backend", ["xla", "interpret_tpu"] if ON_CPU else ["xla"])
 def test_attention_equals_numpy(backend):
-    def oracle(q, k, v):
-        weights = np.tril(np.exp(q @ k.swapaxes(2, 3)))
-        return weights / weights.sum(-1, keepdims=True) @ v
+    args = tuple(np.random.default_rng(2).normal(size=(3, 2, 2, 37, 12)) / 2)
+    assert_matches(functools.partial(causal_attention, backend=backend), softmax_attention, args)
+
+
+def test_the_devices_own_attention_in_bfloat16(monkeypatch):
+    """With no card, jax's XLA form of the same call stands in for cuDNN's."""
+    backend, call = (
+        "triton" if ON_CPU else native_backend("attention"),
+        jax.nn.dot_product_attention,
+    )
+    if ON_CPU:
+        monkeypatch.setattr(
+            jax.nn,
+            "dot_product_attention",
+            lambda *a, **k: call(*a, **k | {"implementation": "xla"}),
+        )
+
+    def rounded(*args):
+        halves = (x.astype(jnp.bfloat16) for x in args)
+        return causal_attention(*halves, backend=backend).astype(jnp.float32)
 
     args = tuple(np.random.default_rng(2).normal(size=(3, 2, 2, 37, 12)) / 2)
-    assert_matches(functools.partial(causal_attention, backend=backend), oracle, args)
+    assert_matches(rounded, softmax_attention, args, tolerance=3e-2)
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_the_dense_operations_equal_numpy(target, monkeypatch):
+    monkeypatch.setattr("tidxflow.kernels.dense.platform", lambda: target)
+    rng = np.random.default_rng(3)
+    x, angles = rng.normal(size=(2, 7, 6)), rng.normal(size=(7, 3))
+
+    def filtered(x, scale, shift, taps):
+        u = x * scale + shift
+        rows = [[np.convolve(row[:, c], taps[::-1, c])[:7] for c in range(6)] for row in u]
+        return np.array(rows).mT
+
+    def turned(x):
+        z = (x[..., :3] + 1j * x[..., 3:]) * np.exp(1j * angles)
+        return np.concatenate([z.real, z.imag], -1)
+
+    assert_matches(product, np.matmul, (x, rng.normal(size=(6, 5))))
+    assert_matches(lambda x: rotate_halves(x, jnp.cos(angles), jnp.sin(angles)), turned, (x,))
+    for count in (1, 3, 9):
+        args = x, *rng.normal(size=(2, 6)), rng.normal(size=(count, 6))
+        assert_matches(lambda *a: convolve(*a[:3], tuple(a[3]), jnp.float32), filtered, args)
+
+
+def test_the_chunked_scan_has_no_loop_over_time():
+    shape = (1, 4096, 8)
+    assert "while" not in lower(functools.partial(scan, backend="xla"), [shape, shape], "cuda")
+
+
+@pytest.mark.skipif(not (ON_CPU and process.has_accelerator()), reason="needs an accelerator")
+def test_the_kernels_on_a_real_card():
+    """This file again, in a process that is left its devices."""
+    env = {k: v for k, v in os.environ.items() if k not in ("JAX_PLATFORMS", "XLA_FLAGS")}
+    ask = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    if subprocess.run(ask, env=env, capture_output=True, text=True).stdout.strip() in ("", "cpu"):
+        pytest.skip('jax cannot use the card: pip install ".[cuda]" or ".[tpu]"')
+    command = [sys.executable, "-m", "pytest", "-q", __file__]
+    done = subprocess.run(command, env=env | {"TIDXFLOW_TEST_ON_CARD": "1"}, capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()[-5000:]
 
 
 def lower(f, shapes, platform):
@@ -192,7 +259,8 @@ class TestLowering:
 
 def test_kernels_need_only_jax():
     code = (
-        "import sys, tidxflow.kernels.bench, tidxflow.kernels.selective_pallas;"
+        "import sys, tidxflow.kernels.checks, tidxflow.kernels.bench;"
+        "import tidxflow.kernels.selective_pallas;"
         "print({'flax', 'optax', 'grain', 'orbax', 'ml_collections'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

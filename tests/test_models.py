@@ -7,9 +7,9 @@ import pytest
 from helpers import build
 from switches import SWITCHES, sample
 
-from tidxflow.config import get_config, resolve
+from tidxflow.config import build_model, get_config, resolve
 from tidxflow.config.catalog import MODELS, REFERENCE
-from tidxflow.models import LanguageModel, count_parameters, parameters, with_parameters
+from tidxflow.models import count_parameters, parameters, with_parameters
 
 SPECS = [*MODELS, *(f"{name}:reference" for name in REFERENCE)]
 CASES = [(spec, {}) for spec in SPECS] + sample(8)
@@ -17,7 +17,7 @@ TOKENS = np.random.default_rng(0).integers(50, size=(2, 24))
 
 
 def full_size(spec, settings=None):
-    return LanguageModel(resolve(get_config(spec), settings).model, 256)
+    return build_model(resolve(get_config(spec), settings).model, 256)
 
 
 def forward(model):
@@ -42,7 +42,7 @@ def test_a_token_moves_later_logits_and_no_earlier_one(spec, settings):
 @pytest.mark.parametrize(("spec", "settings"), CASES, ids=str)
 def test_cached_logits_equal_uncached(spec, settings):
     model = build(spec, settings)
-    if model.config.step == "fixed_point":
+    if spec == "deq":
         assert model.init_cache(2, 32) is None
         return
     expected = forward(model)(TOKENS)

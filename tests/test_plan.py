@@ -1,12 +1,15 @@
 """The real sharded step, compiled to machine code for accelerators that are not here."""
 
 import importlib.machinery
-import sys
 
 import pytest
 from helpers import refuse, succeed
 
-needs_compilers = pytest.mark.skipif(sys.platform != "linux", reason="the compilers are for Linux")
+
+def needs_compiler(target):
+    package = "libtpu" if target.startswith("v") else "jax_cuda12_plugin"
+    if importlib.machinery.PathFinder.find_spec(package) is None:
+        pytest.skip(f"needs {package}; test_devices.py lowers the step without it")
 
 
 def plan(spec, target, *words):
@@ -18,12 +21,12 @@ def real_optimisation(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
 
 
-@needs_compilers
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "target", "kernel", "mesh"),
     [
         ("tis", "a100-40gb:8", "linear_scan", ["--config.mesh.fsdp=2", "--config.mesh.tensor=2"]),
+        ("tis", "a100-40gb:16", "linear_scan", ["--config.mesh.tensor=2"]),  # Two nodes.
         ("tis", "h100:1", "linear_scan", []),
         ("tis", "v5e:4", "linear_scan", ["--config.mesh.fsdp=2"]),
         ("tis:small", "v4:4", "linear_scan", []),
@@ -33,6 +36,7 @@ def real_optimisation(monkeypatch):
     ids=str,
 )
 def test_the_kernel_is_in_the_program_and_no_batch_is_gathered(spec, target, kernel, mesh):
+    needs_compiler(target)
     # No weight has a dimension of 384, so a gathered shape with one holds activations.
     sizes = [
         "--config.train.batch_size=40",
@@ -47,13 +51,29 @@ def test_the_kernel_is_in_the_program_and_no_batch_is_gathered(spec, target, ker
     assert not [s for s in result["gathered_shapes"] if (40 in s and 384 in s) or 40 * 384 in s]
 
 
-@needs_compilers
 @pytest.mark.slow
 def test_xl_fits_eight_a100s_and_an_oversized_run_does_not():
-    assert plan("tis:xl", "a100-40gb:8")["fits"]
+    needs_compiler("a100")
+    result = plan("tis:xl", "a100-40gb:8")
+    assert result["fits"] and not result["remat"]
     result = plan("tis:xl", "a100-40gb:8", "--config.train.batch_size=4096")
     assert not result["fits"] and result["memory_bytes"] > 40 * 2**30
-    assert "train.microbatches" in result["advice"]
+    assert result["remat"] and "train.microbatches" in result["advice"]
+
+
+@pytest.mark.slow
+def test_the_default_step_takes_few_launches():
+    needs_compiler("a100")
+    assert 6 * 20 < plan("tis", "a100-40gb:1")["kernel_launches"] <= 450
+
+
+@pytest.mark.slow
+def test_large_float32_heads_compile():
+    needs_compiler("a100")
+    words = "--config.model.heads=1 --config.model.dtype=float32 --config.model.depth=1"
+    assert plan("transformer", "a100-40gb:1", *words.split(), "--config.train.deterministic")[
+        "fits"
+    ]
 
 
 def test_bad_targets_and_missing_compilers_are_explained(monkeypatch):

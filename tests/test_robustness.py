@@ -76,6 +76,7 @@ def unbroken(corpus, tmp_path_factory):
     return workdir
 
 
+@pytest.mark.slow
 def test_two_sigkills_change_nothing(unbroken, corpus, tmp_path):
     first = train(corpus, tmp_path, LONG)
     wait_until(lambda: steps(tmp_path) and saving(tmp_path), first)

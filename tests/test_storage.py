@@ -1,14 +1,18 @@
-"""Stored formats keep opening, and the code for object storage works on a local stand-in."""
+"""What the first release stored keeps opening, and gives what it gave then."""
 
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same_run, losses, refuse, succeed, tiny
+from helpers import ROOT, call, losses, refuse, succeed
 
 import tidxflow
-from tidxflow.workdir import Workdir, checkpoints, lock, storage
+from tidxflow.data import prepare
+from tidxflow.data.batches import TrainingBatches
+from tidxflow.models import declared, initial_values
+from tidxflow.workdir import Workdir, storage
 
 FIXTURES = sorted((ROOT / "tests" / "fixtures").glob("format_*"))
 
@@ -41,27 +45,120 @@ def test_a_stored_study_is_finished_and_reports(stored):
     assert variant["mean"] == pytest.approx(Workdir("workdir").summary()["loss"])
 
 
+RELEASE_1 = ROOT / "tests" / "fixtures" / "release_1"
+
+
+def names(folder):
+    return sorted(path.name for path in (RELEASE_1 / folder).iterdir())
+
+
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
 @pytest.fixture
-def as_if_remote(monkeypatch):
-    for module in (storage, checkpoints, lock):
-        monkeypatch.setattr(module, "is_remote", lambda path: True)
-    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.2)
+def release_1(tmp_path, monkeypatch):
+    skipped = shutil.ignore_patterns("exports")
+    monkeypatch.chdir(shutil.copytree(RELEASE_1, tmp_path / "copy", ignore=skipped))
+    return tmp_path / "copy"
 
 
-def test_object_storage_resumes_past_a_half_written_checkpoint(
-    as_if_remote, finished, corpus, tmp_path
-):
-    tidxflow.train(tiny("tis", corpus), tmp_path)
-    (tmp_path / "checkpoints" / "12" / "manifest.json").unlink()
-    (tmp_path / lock.LOCK_FILE).write_text("a dead trainer's last heartbeat")
-    assert Workdir(tmp_path).checkpoints.steps() == [4, 8]
-    tidxflow.train(tiny("tis", corpus, {"checkpoint.keep": 1}), tmp_path)
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["12"]
-    assert_same_run(tmp_path, finished)
+@pytest.mark.parametrize("name", names("exports"))
+def test_every_model_keeps_its_parameters_and_logits(name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    model, then = (f(RELEASE_1 / "exports" / name) for f in (tidxflow.load, expected))
+    model = model.model
+    assert {n: list(t.shape) for n, t in declared(model).items()} == then["shapes"]
+    sizes = {n: np.abs(v).sum(dtype=np.float64) for n, v in initial_values(model, 0)}
+    assert sizes == pytest.approx(then["initial"], rel=1e-6)
+    logits = jax.jit(model.__call__)(np.array(then["tokens"]))
+    np.testing.assert_allclose(logits, then["logits"], atol=1e-5, rtol=0)
 
 
-def test_a_heartbeat_refuses_a_second_trainer(as_if_remote, tmp_path):
-    with lock.lock(storage.as_path(tmp_path)):
-        assert "Another job" in refuse("--config=tis:tiny", f"--workdir={tmp_path}")
-    assert not lock.is_locked(storage.as_path(tmp_path))
-    assert str(Workdir("gs://bucket/run").checkpoints.folder) == "gs://bucket/run/checkpoints"
+@pytest.mark.parametrize("name", names("workdirs"))
+def test_a_half_trained_run_ends_as_it_did(name, release_1):
+    """By the command that began it, whose defaults may have changed since."""
+    folder = release_1 / "workdirs" / name
+    config, then = Workdir(folder).record().config, expected(folder)
+    batches = TrainingBatches(prepare(config.data).splits["train"], config)
+    assert {step: batches.read(int(step))[0].tolist() for step in then["batches"]} == then[
+        "batches"
+    ]
+    keys = ("model.width", "model.dropout", "optimizer.name", "train.steps", "train.sample_tokens")
+    keys += ("data.seq_len", "data.path", "data.tokenizer")
+    words = [f"--config.{key}={config.flat()[key]}" for key in keys]
+    words += [f"--config={name}:tiny", f"--workdir={folder}", "--config.mesh.data=1"]
+    result = succeed(*words)
+    assert result["loss"] == pytest.approx(then["loss"], abs=1e-4)
+    assert succeed(*words) == result
+
+
+@pytest.mark.slow
+def test_a_half_done_study_goes_on_as_it_began(release_1):
+    words = ("study", "--config=study.py", "--workdir=study")
+    assert succeed(*words, "--dry_run")["pending"] == 1
+    assert succeed(*words)["ok"] == 2
+    (run,) = (release_1 / "study").glob("low_rank*/seed_1")
+    assert not Workdir(run).record().config.optimizer.factors_as_matrices
+    assert succeed(*words, "--dry_run")["pending"] == 0
+    assert len(succeed("report", "--workdir=study")["variants"]) == 2
+
+
+def edit(path, change):
+    content = json.loads(path.read_text())
+    path.write_text(json.dumps(change(content) or content))
+
+
+def test_a_config_from_before_a_section_existed_opens(copied, finished):
+    edit(copied / "config.json", lambda record: record.pop("checkpoint") and None)
+    assert tidxflow.load(copied).config.model == tidxflow.load(finished).config.model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda record: [record],
+        lambda record: record | {"format_version": "1"},
+        lambda record: record | {"model": 3},
+        lambda record: record | {"mesh": None},
+        lambda record: record | {"corpus": {}},
+        lambda record: record | {"inherited": {"model.widht": 1}},
+        lambda record: record | {"export": {"step": 12}},
+        lambda record: record["corpus"]["splits"]["validation"].update(tokens="many"),
+        lambda record: record["corpus"]["splits"]["validation"].update(dtype="wide"),
+        lambda record: record["corpus"].update(vocabulary=300),
+        lambda record: record["corpus"].update(vocabulary=-1),
+        lambda record: record["model"].update(width="wide"),
+        lambda record: record["model"].update(width=64),
+        lambda record: record["model"].update(conv=0),
+        lambda record: record["model"].update(second_mixer="mlp"),
+    ],
+)
+def test_an_edited_config_is_named(copied, change):
+    edit(copied / "config.json", change)
+    assert "config.json" in refuse("eval", f"--workdir={copied}")
+
+
+@pytest.mark.parametrize("text", ["[]", '{"step": 12}', '{"step": "12", "loss": "low"}', "{"])
+def test_an_edited_summary_is_written_again(copied, finished, tmp_path, text):
+    (copied / "summary.json").write_text(text)
+    assert succeed("export", f"--workdir={copied}", f"--output={tmp_path / 'x'}")["loss"] is None
+    assert succeed(f"--workdir={copied}")["loss"] == Workdir(finished).summary()["loss"]
+
+
+def test_a_failed_export_can_be_tried_again(finished, tmp_path, monkeypatch):
+    def fail_at_the_weights(path, content):
+        if path.name == "model.safetensors":
+            raise OSError("No space left on device")
+        storage.write_whole(path, content)
+
+    words = ("export", f"--workdir={finished}", f"--output={tmp_path}")
+    with monkeypatch.context() as patch:
+        patch.setattr("tidxflow.interop.export.write_whole", fail_at_the_weights)
+        assert call(*words)[0] == 1
+    (tmp_path / "theirs.txt").write_text("not ours to delete")
+    assert "not an empty folder" in refuse(*words)
+    (tmp_path / "theirs.txt").unlink()
+    succeed(*words)
+    assert tidxflow.load(tmp_path).step == 12 and len(list(tmp_path.iterdir())) == 4
+    assert "not an empty folder" in refuse(*words)

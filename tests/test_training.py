@@ -3,20 +3,27 @@
 import json
 import math
 import shutil
+import time
 
 import jax
 import numpy as np
+import optax
 import pytest
-from helpers import ROOT, assert_same_run, flags, losses, refuse, rows, succeed, tiny
+from helpers import assert_same_run, flags, losses, refuse, rows, succeed, tiny
 from scipy.special import log_softmax
 from switches import sample
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tidxflow
+from tidxflow.config import build_optimizer
 from tidxflow.config.catalog import MODELS
 from tidxflow.inference.loss import target_log_probs
 from tidxflow.models import Tensor
-from tidxflow.training.optimizer import Optimizer, learning_rate
+from tidxflow.optimizers import Optimizer
+from tidxflow.optimizers.muon import scale_by_muon
+from tidxflow.training.mesh import make_mesh
+from tidxflow.training.program import Program
+from tidxflow.workdir import Workdir
 
 
 def summary(workdir):
@@ -122,6 +129,7 @@ def rewind(workdir, *steps):
         shutil.rmtree(workdir / "checkpoints" / str(step))
 
 
+@pytest.mark.slow
 def test_a_run_saved_on_four_devices_continues_on_one_and_on_two(finished, corpus, tmp_path):
     for settings, lost in (({"mesh.fsdp": 4}, (8, 12)), ({}, (12,)), ({"mesh.data": 2}, ())):
         tidxflow.train(tiny("tis", corpus, settings), tmp_path)
@@ -180,30 +188,111 @@ def test_one_step_with_a_profile(corpus, tmp_path):
     assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))
 
 
-def test_a_plugin_is_found_again_from_the_workdir(corpus, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    parts = {"model.sharing": "my_parts:Blend", "model.first_mixer": "my_parts:RunningMean"}
-    result = tidxflow.train(tiny("tim", corpus, parts), tmp_path)
-    assert result["loss"] < rows(tmp_path)[0]["train/loss"] - 1
-    assert succeed("eval", f"--workdir={tmp_path}")["loss"] == pytest.approx(
-        result["loss"], abs=1e-5
-    )
-    assert succeed("generate", f"--workdir={tmp_path}", "--max_tokens=40")["text"]
+def test_callbacks_get_each_logged_row(corpus, tmp_path):
+    calls = []
+    tidxflow.train(tiny("tis", corpus), tmp_path, callbacks=[lambda *call: calls.append(call)])
+    assert [{"step": step} | row for step, row in calls] == rows(tmp_path)
+    assert [step for step, row in calls if "eval/loss" in row] == [4, 8, 12]
+
+
+def test_a_workdir_alone_resumes_its_run(copied, finished):
+    rewind(copied, 12)
+    assert succeed("train", f"--workdir={copied}")["step"] == 12
+    assert_same_run(copied, finished)
+    assert succeed(f"--workdir={copied}", "--config.train.steps=14")["step"] == 14
+    assert tidxflow.train(None, copied)["step"] == 14
+    assert "model.width: 32" in refuse(f"--workdir={copied}", "--config.model.width=64")
+
+
+@pytest.mark.slow
+def test_checkpoints_by_time(corpus, tmp_path):
+    def saved(minutes):
+        workdir = tmp_path / str(minutes)
+        config = tiny("tis", corpus, {"checkpoint.minutes": minutes, "checkpoint.keep": 20})
+        tidxflow.train(config, workdir, callbacks=[lambda step, _: step == 2 and time.sleep(3.2)])
+        return Workdir(workdir).checkpoints
+
+    assert saved(60).steps() == [12]
+    timed = saved(0.05)  # Due while the callback waits, and agreed on two dispatches later.
+    assert 2 < timed.steps()[0] <= 5 and len(timed.steps()) < 6
+    assert timed.info(timed.steps()[0])["eval_loss"] > timed.info(12)["eval_loss"]
+    assert losses(tmp_path / "0.05") == losses(tmp_path / "60")
+
+
+def test_seeds_and_rates_share_one_program(corpus):
+    def text(settings):
+        config = tiny("tis", corpus, settings | {"model.dropout": 0.1})
+        return Program(config, 256, make_mesh(config)).trace(1).lower().as_text()
+
+    assert text({"seed": 1}) == text({"seed": 2, "optimizer.learning_rate": 0.5})
+
+
+@pytest.mark.slow
+def test_dropout_does_not_depend_on_the_mesh(corpus, tmp_path):
+    for ways in (1, 4):
+        settings = {"model.dropout": 0.3, "mesh.data": ways, "train.microbatches": 2}
+        tidxflow.train(tiny("universal", corpus, settings), tmp_path / str(ways))
+    assert_close_losses(tmp_path / "4", tmp_path / "1")
+
+
+@pytest.mark.slow
+def test_a_restarted_watcher_keeps_its_curve(copied, corpus):
+    succeed("eval", "--watch", f"--workdir={copied}")
+    longer = {"train.steps": 20, "checkpoint.keep": 2}
+    succeed(*flags(corpus, longer), f"--workdir={copied}")
+    for _ in range(2):
+        assert succeed("eval", "--watch", f"--workdir={copied}")["step"] == 20
+        curve = EventAccumulator(str(copied / "eval_validation")).Reload().Scalars("eval/loss")
+        assert [event.step for event in curve] == [4, 8, 12, 16, 20]
 
 
 def test_the_schedule(corpus):
     config = tiny("tis", corpus, {"train.steps": 1000, "optimizer.learning_rate": 1})
-    found = [learning_rate(config, step) for step in (1, 15, 30, 401, 701, 1000)]
+    found = [build_optimizer(config).schedule(step) for step in (1, 15, 30, 401, 701, 1000)]
     np.testing.assert_allclose(found, [1 / 30, 0.5, 1, 1, 0.5, 1 / 600], rtol=1e-6)
+
+
+def test_the_cosine_schedule(corpus):
+    config = tiny("tis", corpus, {"train.steps": 1000, "optimizer.schedule": "cosine"})
+    steps = np.array([1, 30, 200, 515, 900, 1000])
+    expected = np.where(steps < 30, steps / 30, (1 + np.cos(np.pi * (steps - 30) / 971)) / 2)
+    found = build_optimizer(config).schedule(steps)
+    np.testing.assert_allclose(found, expected, atol=2e-4)
+    assert found[-1] > 0
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_muon_equals_that_of_optax(target, monkeypatch):
+    monkeypatch.setattr("tidxflow.optimizers.muon.platform", lambda: target)
+    shapes = [(16, 16), (3, 16, 64), (64, 16), (11, 16), (16, 11), (2, 16, 2), (1, 5)]
+    rng, last_two = np.random.default_rng(0), optax.contrib.MuonDimensionNumbers(-2, -1)
+    theirs = optax.chain(
+        optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=[last_two] * len(shapes)),
+        optax.stateless(lambda u, _: [x * max(1, x.shape[-1] / x.shape[-2]) ** 0.5 for x in u]),
+    )
+    # Singular values from 1 down to 1e-4, as real gradients have.
+    steps = [
+        [np.float32(rng.normal(size=s) * np.geomspace(1, 1e-4, s[-2])[:, None]) for s in shapes]
+        for _ in range(3)
+    ]
+    found = []
+    for rule in scale_by_muon(0.9), theirs:
+        state, update = rule.init(steps[0]), jax.jit(rule.update)
+        for grads in steps:
+            updates, state = update(grads, state)
+        found.append(updates)
+    for x, y in zip(*found, strict=True):
+        assert np.linalg.norm(x - y) < 2e-3 * np.linalg.norm(y)
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "lion", "muon"])
 def test_the_first_update_of_each_optimizer(name, corpus):
     config = tiny("tis", corpus, {"optimizer.name": name, "optimizer.learning_rate": 0.5})
-    optimizer = Optimizer(config, {"w": Tensor((2, 8, 32), role="matrix"), "b": Tensor((8,))})
+    tensors = {"w": Tensor((2, 8, 32), role="matrix"), "b": Tensor((8,))}
+    optimizer = Optimizer(build_optimizer(config), tensors)
     rng = np.random.default_rng(0)
     params, grads = ({"w": rng.normal(size=(2, 8, 32)), "b": rng.normal(size=8)} for _ in range(2))
-    new = jax.jit(optimizer.update)(params, optimizer.init(params), grads, 1)[0]
+    new = jax.jit(optimizer.update)(params, optimizer.init(params), grads, 1, 0.5)[0]
     moved = {key: (params[key] - new[key]) / 0.5 for key in params}
     direction = moved["w"] - 0.1 * (name != "adam") * params["w"]
     np.testing.assert_allclose(
@@ -246,6 +335,11 @@ def test_the_loss_never_holds_all_logits(vocabulary):
 
 def test_bench_reports_each_method():
     result = succeed("bench", "--config=fnet:tiny", "--lengths=16", "--repeats=1")
-    assert [row["method"] for row in result["scan"]] == ["xla", "lax.scan", "associative_scan"]
+    assert [row["method"] for row in result["scan"]] == [
+        "xla",
+        "chunked",
+        "lax.scan",
+        "associative_scan",
+    ]
     step = result["step"][0]
     assert step["tokens_per_second"] == pytest.approx(16 * step["batch_size"] / step["ms"] * 1000)

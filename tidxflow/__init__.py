@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from .config import get_config, make_config
     from .errors import RunError, UserError
     from .inference.trained import TrainedModel, load
-    from .models import Group, Mixer, Tensor, WeightSource, matrix
+    from .models import DepthRule, Group, Mixer, Tensor, WeightSource, matrix
+    from .options import option
     from .training.job import train
 
 __all__ = [
+    "DepthRule",
     "Group",
     "Mixer",
     "RunError",
@@ -27,6 +29,7 @@ __all__ = [
     "load",
     "make_config",
     "matrix",
+    "option",
     "train",
 ]
 
@@ -35,7 +38,8 @@ _MODULES = {
     "config": ("get_config", "make_config"),
     "errors": ("RunError", "UserError"),
     "inference.trained": ("TrainedModel", "load"),
-    "models": ("Group", "Mixer", "Tensor", "WeightSource", "matrix"),
+    "options": ("option",),
+    "models": ("DepthRule", "Group", "Mixer", "Tensor", "WeightSource", "matrix"),
     "training.job": ("train",),
 }
 

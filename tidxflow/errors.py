@@ -34,3 +34,8 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> UserError:
     if len(valid) <= 24 or not near:
         message += f"\nChoices: {', '.join(valid[:30])}{', …' * (len(valid) > 30)}."
     return UserError(message)
+
+
+def divisors(n: int) -> str:
+    """For a message that offers sizes."""
+    return ", ".join(str(i) for i in range(1, min(n, 1024) + 1) if n % i == 0)

@@ -6,6 +6,7 @@ import glob
 import os
 import platform
 import re
+import subprocess
 import sys
 import types
 from collections.abc import Iterator
@@ -23,12 +24,43 @@ def _has_tpu() -> bool:
     return from_google and bool(glob.glob("/dev/accel*") or glob.glob("/dev/vfio/[0-9]*"))
 
 
+def uses_tpu() -> bool:
+    return os.environ.get("JAX_PLATFORMS") != "cpu" and _has_tpu()
+
+
+def has_accelerator() -> bool:
+    """Whether the machine has the device files of one. jax may still lack its plugin."""
+    return _has_tpu() or any(map(glob.glob, ("/dev/nvidia*", "/dev/dxg", "/dev/kfd")))
+
+
+def visible_gpus() -> list[str]:
+    """This process's NVIDIA cards, as CUDA_VISIBLE_DEVICES names them. It opens none."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return []
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in chosen.replace(" ", "").split(",") if name not in ("", "-1")]
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL).split()
+    except (OSError, subprocess.CalledProcessError):
+        return []
+
+
+def take_little_gpu_memory() -> None:
+    """For commands that read a run, maybe beside its trainer: one card, and memory as needed."""
+    import jax
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if jax.config.values["jax_cuda_visible_devices"] == "all":
+        jax.config.update("jax_cuda_visible_devices", "0")
+
+
 def skip_absent_accelerators() -> None:
     """With `plan`'s compilers installed, jax would probe for cards and ask a metadata server."""
     if sys.platform != "linux" or _has_tpu():
         return
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    if not any(map(glob.glob, ("/dev/nvidia*", "/dev/dxg", "/dev/kfd"))):
+    if not has_accelerator():
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
@@ -82,13 +114,22 @@ def child_environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
+def _slurm_cards() -> list[int] | None:
+    """jax gives each Slurm task one card, even a task that has its node to itself."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS")
+    is_alone = tasks is not None and tasks == os.environ.get("SLURM_STEP_NUM_NODES")
+    if not is_alone or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    return list(range(len(visible_gpus()))) or None
+
+
 def join_processes(coordinator: str, count: int | None, index: int | None) -> None:
     """Starts `jax.distributed`. With "auto", jax reads the settings from Slurm or the TPU."""
     import jax
 
     if coordinator == "auto" and count is None and index is None:
         try:
-            return jax.distributed.initialize()
+            return jax.distributed.initialize(local_device_ids=_slurm_cards())
         except ValueError as error:
             raise UserError(f"Found no cluster ({error}) Give --coordinator=HOST:PORT.") from None
     if count is None or index is None or not 0 <= index < count or ":" not in coordinator:

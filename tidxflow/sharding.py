@@ -1,74 +1,43 @@
-"""The device mesh, and how batches, parameters and kernels are laid out on it."""
+"""How batches, parameters and kernels are laid out on the device mesh."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-
-from .config import Config
-from .config.rules import ATTENTIONS, divisors
-from .errors import UserError
 
 AXES = ("data", "fsdp", "tensor")
 BATCH = ("data", "fsdp")
 Axes = Sequence[str | tuple[str, ...] | None]
 
 
-def mesh_shape(config: Config, devices: int) -> tuple[int, ...]:
-    """Returns the sizes of the mesh's axes, or refuses with the values that would fit."""
-    sizes = [getattr(config.mesh, axis) for axis in AXES]
-    fixed = math.prod(size for size in sizes if size > 0)
-    if devices % fixed or (-1 not in sizes and fixed != devices and jax.process_count() > 1):
-        raise UserError(
-            f"mesh.data × mesh.fsdp × mesh.tensor needs {fixed} devices, and there are {devices}. "
-            f"Sizes that fit: {divisors(devices)}."
-        )
-    data, fsdp, tensor = (devices // fixed if size == -1 else size for size in sizes)
-    model, train = config.model, config.train
-    unit = data * fsdp * train.microbatches
-    if train.batch_size % unit:
-        low = max(train.batch_size // unit, 1) * unit
-        raise UserError(
-            f"train.batch_size={train.batch_size} must be a multiple of mesh.data × mesh.fsdp × "
-            f"train.microbatches = {unit}, such as {low} or {low + unit}."
-        )
-    splits = [("width", model.width, "fsdp", fsdp), ("width", model.width, "tensor", tensor)]
-    if set(model.mixers) & ATTENTIONS:
-        splits.append(("heads", model.heads, "tensor", tensor))
-    for name, value, axis, size in splits:
-        if value % size:
-            raise UserError(
-                f"mesh.{axis}={size} must divide model.{name}={value}. Set mesh.{axis} to one of "
-                f"{divisors(math.gcd(value, devices))}, or model.{name} to "
-                f"{-(-value // size) * size}."
-            )
-    return data, fsdp, tensor
+def batch_shards(mesh: Mesh | AbstractMesh) -> int:
+    return math.prod(mesh.shape[axis] for axis in BATCH)
 
 
-def make_mesh(config: Config, devices: Sequence[Any] | None = None) -> Mesh:
-    devices = devices or jax.devices()
-    shape = mesh_shape(config, len(devices))
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * 3, devices=devices[: math.prod(shape)])
-
-
-def partition(mesh: Any, axes: Axes, shape: Sequence[int]) -> P:
+def partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> P:
     """Splits each dimension over its mesh axes, or not at all where it does not divide."""
 
-    def ways(names: str | tuple[str, ...]) -> int:
-        return math.prod(mesh.shape[n] for n in ((names,) if isinstance(names, str) else names))
+    def splits(names: str | tuple[str, ...], size: int) -> bool:
+        group = {names} if isinstance(names, str) else set(names)
+        already_split = group & set(mesh.manual_axes)
+        return not already_split and size % math.prod(mesh.shape[name] for name in group) == 0
 
-    return P(
-        *(a if a and size % ways(a) == 0 else None for a, size in zip(axes, shape, strict=False))
-    )
+    return P(*(a if a and splits(a, size) else None for a, size in zip(axes, shape, strict=False)))
 
 
-def _ambient_mesh() -> Any:
+def _ambient_mesh() -> AbstractMesh | None:
+    """The mesh, if the compiler still has devices to split over."""
     mesh = jax.sharding.get_abstract_mesh()
-    return mesh if not mesh.empty and mesh.size > 1 else None
+    return mesh if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) else None
+
+
+def splits_tensors() -> bool:
+    return jax.sharding.get_abstract_mesh().shape.get("tensor", 1) > 1
 
 
 def split_batch(x: jax.Array) -> jax.Array:
@@ -97,7 +66,24 @@ def per_device(kernel: Callable[..., Any], inputs: Sequence[str], outputs: Any, 
         return partition(mesh, axes, [sizes.get(letter, 1) for letter in layout])  # type: ignore[arg-type]
 
     in_specs, out_specs = jax.tree.map(spec, (tuple(inputs), outputs))
-    return jax.shard_map(kernel, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*args)
+    return jax.shard_map(
+        kernel,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=set(mesh.auto_axes),
+        check_vma=False,
+    )(*args)
+
+
+def on_mesh(function: Callable[..., Any], mesh: Mesh | None, **options: Any) -> Callable[..., Any]:
+    """Compiles a function whose results every host can read."""
+    compiled = jax.jit(function, out_shardings=mesh and NamedSharding(mesh, P()), **options)
+
+    def call(*args: Any) -> Any:
+        with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+            return compiled(*args)
+
+    return call
 
 
 def place(value: np.ndarray, sharding: NamedSharding) -> jax.Array:

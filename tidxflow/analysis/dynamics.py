@@ -25,28 +25,24 @@ class Trajectory:
         self.model, self.params, self.tokens = model, parameters(model), jnp.asarray(tokens)
         self.steps = [
             (name, layer)
-            for name, stage in model.stages.items()
-            for layer in range(
-                stage.config.solver_steps
-                if stage.config.step == "fixed_point"
-                else stage.config.depth
-            )
+            for name, segment in model.segments.items()
+            for layer in range(segment.rule.analysed_steps(segment.spec.loops))
         ]
-        self.states, self.notes = [model.embed(self.tokens[:, :-1])], []
+        self.states, self.aux = [model.embed(self.tokens[:, :-1])], []
         advance = self._per_step(self._inspected)
         for step in self.steps:
-            state, notes = advance(step, self.states[-1])
+            state, aux = advance(step, self.states[-1])
             self.states.append(state)
-            self.notes.append(notes)
+            self.aux.append(aux)
 
     def _per_step(self, use: Any) -> Any:
-        """Compiles `use(step_map, *arrays)` once per stage, not once per layer."""
+        """Compiles `use(step_map, *arrays)` once per segment, not once per layer."""
 
         @functools.partial(jax.jit, static_argnums=0)
         def run(name: str, layer: Any, params: Params, injected: Any, *arrays: Any) -> Any:
-            stage = with_parameters(self.model, params).stages[name]
+            segment = with_parameters(self.model, params).segments[name]
             return use(
-                lambda x, c=None: stage.layer_map(layer, x, injected, c or Context()), *arrays
+                lambda x, c=None: segment.layer_map(layer, x, injected, c or Context()), *arrays
             )
 
         return lambda step, *arrays: run(*step, self.params, self.states[0], *arrays)
@@ -54,7 +50,7 @@ class Trajectory:
     @staticmethod
     def _inspected(step_map: Any, x: jax.Array) -> Any:
         context = Context(inspect=True)
-        return step_map(x, context), context.notes
+        return step_map(x, context), context.aux
 
     @functools.cached_property
     def _pull_backs(self) -> list[Any]:
@@ -78,18 +74,16 @@ class Trajectory:
             gradients.append(pull_back(gradients[-1][None])[0])
         return gradients[::-1]
 
-    def _noted(self, name: str) -> list[np.ndarray]:
-        return [
-            np.asarray(x) for notes in self.notes for key, x in notes.items() if key.endswith(name)
-        ]
+    def _recorded(self, name: str) -> list[np.ndarray]:
+        return [np.asarray(x) for aux in self.aux for key, x in aux.items() if key.endswith(name)]
 
     def attention(self) -> dict[str, Any]:
-        maps = self._noted("/attention")
+        maps = self._recorded("/attention")
         return {"maps": np.stack(maps)[:, 0]} if maps else {}
 
     def heads(self) -> dict[str, Any]:
         """Each statistic is [step, head], a mean over queries."""
-        if not (found := self._noted("/attention")):
+        if not (found := self._recorded("/attention")):
             return {}
         maps, positions = np.stack(found), np.arange(found[0].shape[-1])
         distance = positions[:, None] - positions
@@ -102,7 +96,7 @@ class Trajectory:
 
     def time_scales(self) -> dict[str, Any]:
         decays = [
-            np.clip(decay.astype(np.float64), 1e-30, 1 - 1e-7) for decay in self._noted("/decay")
+            np.clip(decay.astype(np.float64), 1e-30, 1 - 1e-7) for decay in self._recorded("/decay")
         ]
         return {"tokens": [-1 / np.log(decay) for decay in decays]} if decays else {}
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ..config import build_model
 from ..data.windows import evaluation_windows, gather, spread
 from ..errors import UserError
 from ..inference.trained import load
-from ..models import LanguageModel, parameters, with_parameters
+from ..models import parameters, with_parameters
 from ..pages import Section, page, save_figure
 from ..workdir import Workdir
 from ..workdir.storage import to_json, write_whole
@@ -58,11 +59,13 @@ def _validation_rows(folder: Workdir, length: int) -> tuple[np.ndarray, np.ndarr
     return rows, rows[len(rows) // 2]
 
 
-def analyze(workdir: Any, step: str = "latest", text: str | None = None) -> dict[str, Any]:
-    folder, trained = Workdir(workdir), load(workdir, step)
-    exact = dataclasses.replace(trained.config.model, backend="xla", dtype="float32", remat=False)
+def analyze(
+    workdir: Any, step: str = "latest", text: str | None = None, trust_code: bool = False
+) -> dict[str, Any]:
+    folder, trained = Workdir(workdir), load(workdir, step, trust_code=trust_code)
+    exact = trained.config.model.replace(backend="xla", dtype="float32", remat=False)
     model = with_parameters(
-        LanguageModel(exact, trained.tokenizer.vocab_size), parameters(trained.model)
+        build_model(exact, trained.tokenizer.vocab_size), parameters(trained.model)
     )
     length = min(trained.config.data.seq_len, 128)
     rows, tokens = _validation_rows(folder, length)
@@ -74,25 +77,33 @@ def analyze(workdir: Any, step: str = "latest", text: str | None = None) -> dict
     output = folder.path / "analysis"
     output.mkdir(exist_ok=True)
 
-    one, many = Trajectory(model, tokens[None]), Trajectory(model, rows)
-    labels = {"tokens": [trained.tokenizer.decode([token]) for token in tokens.tolist()]}
     analyses = {
         "base_weights": lambda: weights.base_weights(model),
         "gates": lambda: weights.gates(model),
         "weight_norms": lambda: weights.weight_norms(folder.metrics()),
         "spectra": lambda: weights.spectra(model),
-        "attribution": lambda: one.attribution() | labels,
-        "sensitivity": lambda: one.sensitivity() | labels,
-        "attention": one.attention,
-        "stability": one.stability,
     }
+    # The rest step the state alone, which a rule that carries more may not allow.
+    if model.segments["core"].rule.can_advance:
+        one, many = Trajectory(model, tokens[None]), Trajectory(model, rows)
+        labels = {"tokens": [trained.tokenizer.decode([token]) for token in tokens.tolist()]}
+        analyses |= {
+            "attribution": lambda: one.attribution() | labels,
+            "sensitivity": lambda: one.sensitivity() | labels,
+            "attention": one.attention,
+            "stability": one.stability,
+            "time_scales": many.time_scales,
+            "heads": many.heads,
+            "similarity": many.similarity,
+            "loss_surface": many.loss_surface,
+        }
     sections, made = (
         [Section("", f"The chosen text: {trained.tokenizer.decode(tokens.tolist())!r}")],
         [],
     )
     for name, (title, caption) in CAPTIONS.items():
         log.info("%s", title)
-        found = (analyses.get(name) or getattr(many, name))()
+        found = analyses.get(name, dict)()
         if not found:
             sections.append(Section(title, "This model has nothing of the kind."))
             continue

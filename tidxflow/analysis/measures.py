@@ -17,12 +17,6 @@ def product_spectrum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.linalg.eigvals(second @ first if first.shape[1] < len(first) else first @ second)
 
 
-def head_spectra(reads: np.ndarray, writes: np.ndarray, heads: int) -> np.ndarray:
-    """Per head, the spectrum of its columns of `reads` times its rows of `writes`."""
-    pairs = zip(np.split(reads, heads, 1), np.split(writes, heads, 0), strict=True)
-    return np.stack([product_spectrum(*pair) for pair in pairs])
-
-
 def cka(x: np.ndarray, y: np.ndarray) -> float:
     """Linear centred kernel alignment (Kornblith et al. 2019) of two [examples, features]."""
     x, y = (np.asarray(z, np.float64) - np.mean(z, 0, np.float64) for z in (x, y))

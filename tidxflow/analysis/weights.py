@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..config.rules import ATTENTIONS
-from ..models import LanguageModel, declared, parameters
+from ..models import LanguageModel, declared, parameters, unroll
 from ..training.monitor import gate_values
-from .measures import head_spectra, product_spectrum
+from .measures import product_spectrum
 
 _HEATMAP_SIZE = 64
 _MOST_POINTS = 25
@@ -15,9 +14,10 @@ _MOST_POINTS = 25
 
 def _times(model: LanguageModel) -> np.ndarray:
     """The layers' times, with points between them where the weights are a function of t."""
-    config = model.stages["core"].config
-    between = config.sharing in ("gated", "generated")
-    count = config.depth * (max(_MOST_POINTS // config.depth, 1) if between else 1)
+    core = model.spec.core
+    source = core.block.source.part
+    between = source.accepts_any_t and not source.is_constant and not core.block.lora_rank
+    count = core.loops * (max(_MOST_POINTS // core.loops, 1) if between else 1)
     return np.arange(1, count + 1) / count
 
 
@@ -48,16 +48,11 @@ def weight_norms(metrics: list[dict[str, Any]]) -> dict[str, Any]:
 def spectra(model: LanguageModel) -> dict[str, Any]:
     """Eigenvalues as [t, heads, values], in real and imaginary parts."""
     found: dict[str, list[np.ndarray]] = {}
-    block, heads = model.stages["core"].block, model.config.heads
-    for t in _times(model):
-        for mixer, (slot, stored) in zip(model.config.mixers, block.at(t).items(), strict=True):
-            w, own = {name: np.asarray(x) for name, x in stored.items()}, {}
-            if mixer in ATTENTIONS:
-                own["QK"] = head_spectra(w["query"], w["key"].T, heads)
-                own["OV"] = head_spectra(w["value"], w["out"], heads)
-            elif mixer == "mlp":
-                own["MLP"] = product_spectrum(w["up"], w["down"])[None]
-            for name, values in own.items():
-                found.setdefault(f"{name} ({slot} mixer)", []).append(values)
+    sublayers = model.segments["core"].block.sublayers
+    for layer in unroll(model, len(_times(model))):
+        for slot, weights in layer.weights.items() if layer.segment == model.spec.core else ():
+            for name, product in sublayers[slot].mixer.circuits(weights.mixer).items():
+                by_head = [product_spectrum(*pair) for pair in zip(*product, strict=True)]
+                found.setdefault(f"{name} ({slot} mixer)", []).append(np.stack(by_head))
     parts = {name: {"real": np.real(x), "imag": np.imag(x)} for name, x in found.items()}
     return {"t": _times(model), "eigenvalues": parts} if parts else {}

@@ -61,15 +61,17 @@ def _fail(message: Any, status: int) -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 2 for a user's mistake, 1 for a failed job, and 128 + N after signal N."""
     try:
-        args = parse(sys.argv[1:] if argv is None else argv)
-        _log_to_stderr(quiet=bool(getattr(args, "process_id", None)))
-        process.skip_absent_accelerators()
+        process.skip_absent_accelerators()  # First: reading a config key imports jax.
         process.hide_unused_cuda_plugin()
         process.widen_thread_pool()
+        args = parse(sys.argv[1:] if argv is None else argv)
+        _log_to_stderr(quiet=bool(getattr(args, "process_id", None)))
         from . import commands
 
         if (result := getattr(commands, args.command)(args)) is not None:
             _print_result(result)
+            if result.get("ok") is False:
+                sys.exit(1)
     except UserError as error:
         _fail(f"Error: {error}", 2)
     except Interrupted as stop:

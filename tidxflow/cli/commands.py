@@ -13,15 +13,23 @@ Result = dict[str, Any] | None
 
 
 def _config(args: Namespace) -> Config:
-    return resolve(get_config(args.config), args.overrides)
+    """With no --config, `train` takes the settings of the run in its workdir, if there is one."""
+    if args.config is None and args.workdir:
+        from ..workdir import Workdir
+
+        folder = Workdir(args.workdir)
+        if stored := folder.stored_config(args.overrides, args.trust_code):
+            return stored
+    return resolve(get_config(args.config or "tis"), args.overrides)
 
 
 def _start_jax(args: Namespace) -> None:
     process.keep_freed_memory()
     process.cache_compiled_programs()
-    cluster = [getattr(args, name, None) for name in ("coordinator", "num_processes", "process_id")]
-    if cluster != [None] * 3:
-        process.join_processes(cluster[0] or "", *cluster[1:])
+    if args.command != "train":
+        process.take_little_gpu_memory()
+    elif (args.coordinator, args.num_processes, args.process_id) != (None,) * 3:
+        process.join_processes(args.coordinator or "", args.num_processes, args.process_id)
 
 
 def _text(args: Namespace) -> str:
@@ -40,7 +48,7 @@ def train(args: Namespace) -> Result:
     from ..training import job
 
     with process.native_output_to_stderr():
-        return job.train(config, args.workdir, profile=args.profile)
+        return job.train(config, args.workdir, profile=args.profile, trust_code=args.trust_code)
 
 
 def eval(args: Namespace) -> Result:
@@ -54,6 +62,7 @@ def eval(args: Namespace) -> Result:
         "stride": args.stride,
         "depth": args.depth,
         "data": args.overrides,
+        "trust_code": args.trust_code,
     }
     if args.watch:
         return evaluation.watch(args.workdir, **options)
@@ -65,7 +74,7 @@ def score(args: Namespace) -> Result:
     _start_jax(args)
     from ..inference.trained import load
 
-    return load(args.workdir, args.step).score(text)
+    return load(args.workdir, args.step, trust_code=args.trust_code).score(text)
 
 
 def generate(args: Namespace) -> Result:
@@ -74,7 +83,9 @@ def generate(args: Namespace) -> Result:
     from ..inference.trained import load
 
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
-    stream = load(args.workdir, args.step)._stream(args.prompt, sampling)
+    stream = load(args.workdir, args.step, trust_code=args.trust_code)._stream(
+        args.prompt, sampling
+    )
     prompt = args.prompt.encode(errors="surrogateescape").decode(errors="replace")
     if not sys.stdout.isatty():
         return {"prompt": prompt, "text": "".join(stream)}
@@ -107,24 +118,40 @@ def prepare(args: Namespace) -> Result:
 
 
 def plan(args: Namespace) -> Result:
-    from ..training import targets
+    from ..devices import targets
 
     return targets.plan(_config(args), args.target)
+
+
+def doctor(args: Namespace) -> Result:
+    process.keep_freed_memory()
+    from ..devices.doctor import doctor
+
+    with process.native_output_to_stderr():
+        return doctor(args.expect, args.only)
 
 
 def bench(args: Namespace) -> Result:
     config = _config(args)
     process.keep_freed_memory()  # No cache of programs, so that compile times are real.
-    from ..training.bench import bench
+    from ..devices.bench import bench
 
     return bench(config, args.lengths, args.only, args.repeats)
 
 
 def export(args: Namespace) -> Result:
     _start_jax(args)
-    from ..inference.export import export
+    from ..interop.export import export
 
-    return export(args.workdir, args.output, args.step, args.format, args.quantize, args.prune)
+    return export(
+        args.workdir,
+        args.output,
+        args.step,
+        args.format,
+        args.quantize,
+        args.prune,
+        args.trust_code,
+    )
 
 
 def analyze(args: Namespace) -> Result:
@@ -132,7 +159,7 @@ def analyze(args: Namespace) -> Result:
     _start_jax(args)
     from ..analysis.job import analyze
 
-    return analyze(args.workdir, args.step, text)
+    return analyze(args.workdir, args.step, text, args.trust_code)
 
 
 def study(args: Namespace) -> Result:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..config.schema import FIELDS, checked
 from ..errors import UserError, unknown
 
 _OVERRIDE = "--config."
@@ -41,7 +40,8 @@ _CONFIG = _flag("a config file or a shipped name, then :PRESETS", "tis", metavar
 _PRINT_CONFIG = _flag("show the resolved config and exit", action="store_true")
 _WORKDIR = _flag("the run's folder", metavar="DIR")
 _STEP = _flag("latest, best or a number", "latest")
-_READS = {"workdir": _WORKDIR, "step": _STEP}
+_TRUST = _flag("import any code that a stored config names", action="store_true")
+_READS = {"workdir": _WORKDIR, "step": _STEP, "trust_code": _TRUST}
 _CONFIGURED = {"config": _CONFIG, "print_config": _PRINT_CONFIG}
 
 COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -49,7 +49,9 @@ COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
         "Train, or resume the run in the workdir (the default command).",
         _CONFIGURED
         | {
+            "config": _CONFIG | {"default": None, "help": _CONFIG["help"][:-1] + ", or the run's)"},
             "workdir": _WORKDIR,
+            "trust_code": _TRUST,
             "profile": _flag("trace the first steps for TensorBoard", action="store_true"),
             "coordinator": _flag("for several hosts: auto (Slurm, TPU), or the first's HOST:PORT"),
             "num_processes": _flag("with HOST:PORT, how many processes", type=positive_number),
@@ -93,6 +95,16 @@ COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
         _CONFIGURED
         | {"target": _flag("such as a100-40gb:8, h100:8 or v5e:4", metavar="KIND:COUNT")},
     ),
+    "doctor": (
+        "Check the kernels and a tiny run on this machine's devices.",
+        {
+            "expect": _flag("fail unless jax sees such a device", choices=("cpu", "gpu", "tpu")),
+            "only": _flag(
+                "check the devices and no more, or just one part",
+                choices=("devices", "kernels", "training"),
+            ),
+        },
+    ),
     "bench": (
         "Time the training step and the scan on this machine.",
         _CONFIGURED
@@ -107,7 +119,7 @@ COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
         _READS
         | {
             "output": _flag("a new or empty folder", metavar="DIR"),
-            "format": _flag("hf is a stock architecture", "tidxflow", choices=("tidxflow", "hf")),
+            "format": _flag("such as hf, a stock architecture", "tidxflow"),
             "quantize": _flag("pack the weights", choices=("int8", "int4")),
             "prune": _flag("share of the weights to zero", 0.0, type=float, metavar="FRACTION"),
         },
@@ -151,13 +163,13 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser(command: str, named: bool) -> _Parser:
     description, flags = COMMANDS[command]
-    notes = ["Override a config key with --config.KEY=VALUE."] if "config" in flags else []
+    epilog = ["Override a config key with --config.KEY=VALUE."] if "config" in flags else []
     if not named:
-        notes += ["", "commands:", *(f"  {name:9} {doc}" for name, (doc, _) in COMMANDS.items())]
+        epilog += ["", "commands:", *(f"  {name:9} {doc}" for name, (doc, _) in COMMANDS.items())]
     parser = _Parser(
         f"tidxflow {command}" if named else "tidxflow",
         description=description,
-        epilog="\n".join(notes),
+        epilog="\n".join(epilog),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -178,6 +190,8 @@ def _take_overrides(words: list[str]) -> tuple[dict[str, Any], list[str]]:
                 f"--{name[2:].replace('-', '_')}{equals}{value}" if name[:2] == "--" else word
             )
             continue
+        from ..config.schema import FIELDS, checked  # Not before: it imports the parts.
+
         key, equals, value = word.removeprefix(_OVERRIDE).partition("=")
         if not equals and words and not words[0].startswith("--") and words[0] not in COMMANDS:
             value = words.pop(0)
@@ -211,6 +225,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     flags, parser = COMMANDS[command][1], _parser(command, bool(named))
     args, extra = parser.parse_known_args(words)
     for word in extra:
+        from ..config.schema import FIELDS
+
         name = word.partition("=")[0]
         if not name.startswith("-"):
             parser.error(f"Unexpected {word!r}; quote a value that has spaces")

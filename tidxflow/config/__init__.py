@@ -1,5 +1,6 @@
-"""Configs: an editable ConfigDict at the edge, frozen dataclasses everywhere below."""
+"""Configs: an editable ConfigDict at the edge, a frozen flat Config, and typed specs below."""
 
+from .build import at_depth, at_length, build_model, build_optimizer, build_spec
 from .files import get_config
 from .resolve import make_config, resolve
 from .schema import Config, DataConfig, MeshConfig, ModelConfig, OptimizerConfig
@@ -10,6 +11,11 @@ __all__ = [
     "MeshConfig",
     "ModelConfig",
     "OptimizerConfig",
+    "at_depth",
+    "at_length",
+    "build_model",
+    "build_optimizer",
+    "build_spec",
     "get_config",
     "make_config",
     "resolve",

@@ -46,12 +46,6 @@ REFERENCE: dict[str, Settings] = {
     "hyper_stack": _PUBLISHED | {"attention_bias": True, "generated_norms": True},
 }
 
-LEARNING_RATES = {"muon": 0.02, "adam": 2e-3, "adamw": 2e-3, "lion": 3e-4}
-WEIGHT_DECAY = 0.1
-
-# States of the `ssm` mixer per unit of width: as many as keep `tis` within 715,840 parameters.
-SSM_STATE_RATIO = 11 / 16
-
 CORPORA = (
     "python_code",
     "wikitext2",
@@ -69,7 +63,8 @@ def _size(width: int, depth: int, heads: int) -> Settings:
 
 
 # Sizes that are meant for a mesh of accelerators.
-_BIG: Settings = {"model.remat": True, "data.seq_len": 1024, "train.batch_size": 64}
+_TIMED: Settings = {"checkpoint.minutes": 10.0}
+_BIG: Settings = _TIMED | {"data.seq_len": 1024, "train.batch_size": 64}
 
 PRESETS: dict[str, Settings] = {
     "reference": {
@@ -95,7 +90,7 @@ PRESETS: dict[str, Settings] = {
     },
     "small": _size(128, 4, 4),
     "medium": _size(256, 6, 4),
-    "large": _size(512, 12, 8),
+    "large": _size(512, 12, 8) | _TIMED,
     "xl": _size(768, 24, 12) | _BIG,
     "1b": _size(2048, 20, 16) | _BIG | {"mesh.data": 1, "mesh.fsdp": -1},
     **{name: {"data.name": name} for name in CORPORA},

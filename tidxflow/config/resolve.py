@@ -1,16 +1,20 @@
 """From an editable ConfigDict, whose unset keys are None, to a frozen Config."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UserError, unknown
+from ..models import MIXERS, RULES, SOURCES
+from ..optimizers import OPTIMIZERS
+from ..parts import Part
 from . import catalog, rules
-from .schema import FIELDS, Config, ModelConfig, checked, flatten, nest
+from .build import build_optimizer
+from .schema import FIELDS, REVISED, Config, ModelConfig, checked, flatten, nest
 
 # Size presets set these for any model, so a model that has no use for one may still be given it.
 _SIZE_KEYS = ("model.heads", "model.depth", "model.remat")
+_USERS_RATE = 2e-3
 _ALWAYS_SET = ("name", "recipe", "width", "depth", "heads", "dropout")
 
 
@@ -27,7 +31,7 @@ def make_config(model: str, presets: str = "") -> Any:
     from ml_collections import ConfigDict
 
     values = Config().flat() | {"model.name": model}
-    values |= {"optimizer.learning_rate": None, "optimizer.weight_decay": None}
+    values |= dict.fromkeys(("optimizer.learning_rate", "optimizer.weight_decay", *REVISED))
     for field in dataclasses.fields(ModelConfig):
         if field.name not in _ALWAYS_SET:
             values[f"model.{field.name}"] = None
@@ -60,14 +64,21 @@ def _model_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {f"model.{key}": value for key, value in settings.items()}
 
     model = Config().updated(defaults | dict(chosen)).model
-    mixers = set(model.mixers)
-    if not mixers & rules.ATTENTIONS:
+    mixers = [MIXERS.find(mixer) for mixer in model.mixers]
+    if not any(mixer.applies_rotary for mixer in mixers):
         defaults["model.positions"] = "none"
-    if mixers & {"s4", "mamba"}:
-        defaults["model.ssm_state"] = 16
-    elif mixers & {"ssm", "s5"} and recipe != "reference":
-        defaults["model.ssm_state"] = 2 * math.ceil(model.width * catalog.SSM_STATE_RATIO / 2)
+    parts: list[type[Part]] = [SOURCES.find(model.sharing), *mixers, RULES.find(model.step)]
+    for part in sorted(parts, key=lambda part: part.default_precedence):
+        defaults |= flatten(part.config_defaults(model), "model.")
     return defaults
+
+
+def _optimizer_defaults(config: Config) -> dict[str, Any]:
+    o = config.optimizer
+    if ":" in o.name:
+        return {"optimizer.learning_rate": _USERS_RATE}
+    own = OPTIMIZERS.find(o.name).config_defaults(o)
+    return flatten(own | {"factors_as_matrices": rules.has_factors(config.model)}, "optimizer.")
 
 
 def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -78,20 +89,21 @@ def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     another_takes_all = -1 in (chosen.get("mesh.fsdp"), chosen.get("mesh.tensor"))
     if another_takes_all and chosen.get("mesh.data", -1) == -1 and "mesh.data" not in overrides:
         chosen["mesh.data"] = 1
+    for name, value in chosen.items():
+        rules.check_limit(name, value)
     defaults = _model_defaults(chosen)
-    optimizer = chosen.get("optimizer.name", "muon")
-    defaults["optimizer.learning_rate"] = catalog.LEARNING_RATES[optimizer]
-    defaults["optimizer.weight_decay"] = 0.0 if optimizer == "adam" else catalog.WEIGHT_DECAY
-    result = Config().updated(defaults | chosen)
+    defaults |= _optimizer_defaults(Config().updated(defaults | chosen))
+    result = Config(given=frozenset(chosen)).updated(defaults | chosen)
 
-    idle = rules.idle_keys(result)
-    for name, need in idle.items():
+    unused = rules.unused_keys(result)
+    for name, need in unused.items():
         if name in _SIZE_KEYS and name not in overrides:
             continue
         if name in chosen and chosen[name] not in (FIELDS[name].default, defaults.get(name)):
             raise UserError(f"{name}={chosen[name]} would have no effect: it needs {need}.")
-    result = result.updated({name: FIELDS[name].default for name in idle})
-    if "model.max_positions" not in idle and not result.model.max_positions:
+    result = result.updated({name: FIELDS[name].default for name in unused})
+    if "model.max_positions" not in unused and not result.model.max_positions:
         result = result.updated({"model.max_positions": result.data.seq_len})
     rules.check(result)
+    build_optimizer(result)
     return result

@@ -1,71 +1,88 @@
-"""Which keys matter for a given model, and which combinations make no sense."""
+"""Which keys matter for a given model, and which combinations make no sense.
 
-from collections.abc import Iterator
+Whatever concerns one part is declared by that part; this only asks.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..errors import UserError, unknown
+from ..errors import UserError, divisors, unknown
+from ..models import MIXERS, RULES, SOURCES
+from ..models.spec import SegmentSpec
+from ..optimizers import OPTIMIZERS
+from ..options import about
+from ..parts import Choice, Registry
+from .build import build_spec
 from .catalog import CORPORA
-from .schema import Config, ModelConfig
+from .schema import FIELDS, Config, ModelConfig
 
-ATTENTIONS = {"attention", "linformer", "performer"}
-
-
-def _uses_plugin(model: ModelConfig) -> bool:
-    return any(":" in name for name in (model.sharing, *model.mixers))
+_MODEL_PARTS: tuple[Registry, ...] = (SOURCES, MIXERS, RULES)
 
 
-def idle_keys(config: Config) -> dict[str, str]:
-    """Maps each key that has no effect in this config to what it needs."""
-    m, d, optimizer = config.model, config.data, config.optimizer.name
-    mixers = set(m.mixers)
-    gated = m.sharing == "gated" and m.modulation != "none"
-    generated = m.sharing.startswith("generated")
-    published_ssm = "ssm" in mixers and m.ssm_kind == "published"
-    timed = gated or generated or m.generated_norms or published_ssm or m.step == "halting"
-    model_needs = [
-        ("modulation", m.sharing == "gated", "model.sharing=gated"),
-        ("modulate gate gate_hidden gate_init", gated, "model.sharing=gated, with modulation"),
-        ("time_features", timed, "weights that depend on t, or model.step=halting"),
-        ("generator_scale", generated, "generated weights"),
-        ("rank", m.sharing == "low_rank", "model.sharing=low_rank"),
+def _unused_by(
+    chosen: Iterable[Choice], registries: Iterable[Registry], more: Iterable[str] = ()
+) -> dict[str, str]:
+    """The keys of `registries`, and `more`, that no chosen part uses; and what each needs."""
+
+    def need(key: str) -> str:
+        own = (choice.part.unused_options(choice.options).get(key) for choice in chosen)
+        readers = (
+            r.naming(lambda part: key in part.Options.__dataclass_fields__) for r in registries
+        )
+        return next(filter(None, own), None) or ", or ".join(filter(None, readers))
+
+    keys = [*(key for registry in registries for key in registry.declared), *more]
+    used = {key for choice in chosen for key in choice.used_options()}
+    return {key: need(key) for key in keys if key not in used}
+
+
+def _unused_model_keys(m: ModelConfig, core: SegmentSpec) -> dict[str, str]:
+    if any(choice.reads_any_key for choice in core.parts):
+        return {}
+    read_here = {"time_features": m.generated_norms, "max_positions": m.positions == "learned"}
+    unused = _unused_by(core.parts, _MODEL_PARTS, [k for k, read in read_here.items() if not read])
+    if "max_positions" in unused:
+        unused["max_positions"] = f"model.positions=learned, or {unused['max_positions']}"
+    return unused | _unless(
         ("block", len(m.mixers) == 2, "a second mixer"),
-        ("heads qk_norm attention_bias", mixers & ATTENTIONS, "an attention mixer"),
-        ("features", mixers & {"linformer", "performer"}, "a linformer or performer mixer"),
-        ("max_positions", m.positions == "learned" or "linformer" in mixers, "learned positions"),
-        ("mlp_ratio mlp_bias activation", "mlp" in mixers, "an mlp mixer"),
-        ("ssm_state", mixers & {"ssm", "s4", "s5", "mamba"}, "a state-space mixer"),
-        ("ssm_kind", "ssm" in mixers, "the ssm mixer"),
-        ("ssm_init", "ssm" in mixers and not published_ssm, "a selective or constant ssm mixer"),
         ("embedding_width", m.head == "factorised", "model.head=factorised"),
-        ("residual_scale", m.step == "residual", "model.step=residual"),
-        ("ponder_cost", m.step == "halting", "model.step=halting"),
-        (
-            "solver_steps solver_tolerance expansion_cost",
-            m.step == "fixed_point",
-            "model.step=fixed_point",
+        ("depth loop remat", core.rule.part.has_fixed_depth, "a model.step of fixed depth"),
+    )
+
+
+def _unless(*rows: tuple[str, Any, str]) -> dict[str, str]:
+    return {name: need for names, used, need in rows if not used for name in names.split()}
+
+
+def has_factors(m: ModelConfig) -> bool:
+    return bool(m.lora_rank) or SOURCES.find(m.sharing).has_factors
+
+
+def unused_keys(config: Config) -> dict[str, str]:
+    """Maps each key that has no effect in this config to what it needs."""
+    m, d, o = config.model, config.data, config.optimizer
+    rules = [] if ":" in o.name else [OPTIMIZERS.choose(o.name, o)]
+    sections = {
+        "model": _unused_model_keys(m, build_spec(m).core),
+        "optimizer": _unused_by(rules, [OPTIMIZERS])
+        | _unless(
+            ("decay", o.schedule == "linear", "optimizer.schedule=linear"),
+            ("factors_as_matrices", has_factors(m), "low-rank terms or LoRA"),
         ),
-        ("depth loop remat", m.step != "fixed_point", "fixed depth; see model.solver_steps"),
-    ]
-    needs: dict[str, list[Any]] = {
-        "model": [] if _uses_plugin(m) else model_needs,  # A plugin may read any key.
-        "optimizer": [
-            ("adam_ratio", optimizer == "muon", "optimizer.name=muon"),
-            ("weight_decay", optimizer != "adam", "optimizer.name=adamw, lion or muon"),
-        ],
-        "data": [
+        "data": _unless(
             ("vocab_size", d.tokenizer in ("word", "bpe"), "data.tokenizer=word or bpe"),
             ("name", not d.path, "no data.path, which replaces the named corpus"),
             ("encoding format separator prompt_field completion_field", d.path, "data.path"),
             ("text_field holdout", d.path or d.name.startswith("tfds:"), "data.path or tfds:NAME"),
-        ],
+        ),
     }
-    return {
-        f"{section}.{name}": need
-        for section, rows in needs.items()
-        for names, active, need in rows
-        if not active
-        for name in names.split()
-    }
+    return {f"{name}.{key}": need for name, keys in sections.items() for key, need in keys.items()}
+
+
+def check_limit(name: str, value: Any, called: str = "") -> None:
+    limit = about(FIELDS[name]).limit
+    if limit is not None and value > limit:
+        raise UserError(f"{called or name}={value} is above the limit of {limit:,}.")
 
 
 def check(config: Config) -> None:
@@ -76,37 +93,25 @@ def check(config: Config) -> None:
         raise UserError(problem)
 
 
-def divisors(n: int) -> str:
-    return ", ".join(str(i) for i in range(1, min(n, 1024) + 1) if n % i == 0)
-
-
 def _model_problems(m: ModelConfig) -> Iterator[str]:
-    attends = bool(set(m.mixers) & ATTENTIONS)
-    if attends and m.width % m.heads:
-        yield f"model.heads={m.heads} must divide model.width={m.width}: {divisors(m.width)}."
-    if attends and m.positions == "rotary" and m.width // m.heads % 2:
-        yield "Rotary positions need an even head size; change model.width or model.heads."
-    if m.positions == "rotary" and not attends and not _uses_plugin(m):
-        yield "Rotary positions act inside attention; set model.positions=learned or none."
-    if m.step in ("heun", "rk4") and m.sharing in ("none", "generated_per_layer", "low_rank"):
-        yield (
-            f"model.step={m.step} needs weights between layers, and model.sharing={m.sharing} "
-            "has them only at layers. Use shared, gated or generated."
-        )
-    if m.step == "fixed_point" and m.sharing != "shared":
-        yield "A fixed point needs the same block at every iteration: set model.sharing=shared."
-    if m.unshared_ends and (m.sharing == "none" or m.step == "fixed_point" or m.depth < 3):
+    spec = build_spec(m)
+    core = spec.core
+    if m.unshared_ends and (m.sharing == "none" or len(spec.segments) == 1 or m.depth < 3):
         yield "model.unshared_ends needs shared weights and a fixed model.depth of 3 or more."
-    if m.modulate != "both" and len(m.mixers) < 2:
-        yield "model.modulate chooses between two mixers, and this model has one."
-    if {"s4", "s5"} & set(m.mixers) and m.ssm_state % 2:
-        yield "S4 and S5 keep their states in conjugate pairs: model.ssm_state must be even."
-    if "ssm" in m.mixers and m.ssm_kind == "published":
-        as_published = (m.sharing, m.modulation, m.modulate) == ("gated", "multiplicative", "both")
-        if m.unshared_ends or not as_published:
-            yield "The published SSM has its own generator and gates; use model.ssm_kind=constant."
-    if round(m.width * m.mlp_ratio) < 1:
-        yield f"model.mlp_ratio={m.mlp_ratio} leaves the MLP no hidden unit."
+    for segment in spec.segments:
+        for choice in segment.parts:
+            yield from choice.part.config_problems(choice.options, segment.block)
+    may_rotate = any(mixer.part.applies_rotary for mixer in core.block.mixers)
+    if any(choice.reads_any_key for choice in core.parts):
+        return
+    if m.positions == "rotary" and not may_rotate:
+        yield "Rotary positions act inside attention; set model.positions=learned or none."
+    owners = [(r, c.part) for r in _MODEL_PARTS for c in core.parts if issubclass(c.part, r.base)]
+    known = {name for registry, part in owners for name in registry.own_options(part)}
+    for name in m.options.keys() - known:
+        if known:
+            raise unknown("key in model.options", name, known)
+        yield f"model.options has {name!r}, and no part of your own declares any option."
 
 
 def _run_problems(config: Config) -> Iterator[str]:

@@ -1,38 +1,65 @@
-"""Every config key. docs/configuration.md is generated from this file."""
+"""Every config key: those below, and those that the parts declare.
+
+docs/configuration.md is generated from them.
+"""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ..errors import unknown
-from .fields import coerce, key
+from ..kernels import BACKENDS
+from ..models import MIXERS, RULES, SOURCES
+from ..optimizers import OPTIMIZERS
+from ..options import Json, about, coerce
+from ..options import option as key
+from ..parts import Registry
 
-MIXERS = ("attention", "mlp", "ssm", "linformer", "performer", "fnet", "s4", "s5", "mamba")
-SHARING = ("none", "shared", "gated", "generated", "generated_per_layer", "low_rank")
-STEPS = ("residual", "euler", "heun", "rk4", "halting", "fixed_point")
+Section = TypeVar("Section")
+_CLASS = "module:Class"
+
+
+def _with_options_of(*registries: Registry) -> Callable[[type[Section]], type[Section]]:
+    def extend(section: type[Section]) -> type[Section]:
+        for name, field in (item for registry in registries for item in registry.declared.items()):
+            section.__annotations__[name] = type(field.default)
+            setattr(
+                section, name, dataclasses.field(default=field.default, metadata=field.metadata)
+            )
+        return section
+
+    return extend
 
 
 @dataclass(frozen=True)
+@_with_options_of(SOURCES, MIXERS, RULES)
 class ModelConfig:
-    name: str = key("tis", "The named model. It decides every key that is left unset.")
-    recipe: str = key("best", "Which form of the named model.", ("best", "reference", "stock"))
+    name: str = key(
+        "tis", "The named model. It decides every key that is left unset.", inherited=False
+    )
+    recipe: str = key(
+        "best", "Which form of the named model.", ("best", "reference", "stock"), inherited=False
+    )
     width: int = key(256, "Size of the residual stream.", least=2)
-    depth: int = key(6, "Depth steps, L.", least=1)
-    heads: int = key(4, "Attention heads.", least=1)
-    dropout: float = key(0.0, "Dropout on the embedding and each mixer's output.", least=0, below=1)
+    depth: int = key(6, "Depth steps, L.", least=1, limit=10_000)
+    dropout: float = key(
+        0.0, "Dropout on the embedding and each mixer's output.", least=0, below=1, inherited=False
+    )
 
-    sharing: str = key("none", "Where a tensor comes from at depth t.", SHARING, plugin=True)
-    first_mixer: str = key("attention", "A block's first mixer.", MIXERS, plugin=True)
-    second_mixer: str = key("mlp", "A block's second mixer.", (*MIXERS, "none"), plugin=True)
+    sharing: str = key(
+        "none", "Where a tensor comes from at depth t.", (*SOURCES.parts,), plugin=_CLASS
+    )
+    first_mixer: str = key("attention", "A block's first mixer.", (*MIXERS.parts,), plugin=_CLASS)
+    second_mixer: str = key(
+        "mlp", "A block's second mixer.", (*MIXERS.parts, "none"), plugin=_CLASS
+    )
+    step: str = key("residual", "How depth is stepped.", (*RULES.parts,), plugin=_CLASS)
+    options: Json = key(Json(), "Settings of your own parts, as a JSON object.")
     block: str = key(
         "sequential",
         "Whether the second mixer sees the first's output.",
         ("sequential", "parallel"),
-    )
-    step: str = key("residual", "How depth is stepped.", STEPS)
-    residual_scale: float = key(
-        1.0, "Size of a residual step. A change of depth sets it to old depth / new depth.", above=0
     )
     unshared_ends: bool = key(False, "Give the first and last layers weights of their own.")
 
@@ -41,25 +68,12 @@ class ModelConfig:
         "How t is encoded. `sinusoidal` is as published.",
         ("sinusoidal", "smooth", "learned", "constant"),
     )
-    modulation: str = key(
-        "multiplicative",
-        "How a gate acts on a shared matrix.",
-        ("multiplicative", "additive", "none"),
-    )
-    modulate: str = key("both", "Which mixers are gated.", ("both", "first", "second"))
-    gate: str = key("sigmoid", "The gate's function.", ("sigmoid", "softmax", "tanh"))
-    gate_hidden: int = key(0, "Hidden units of a gate's network; 0 makes it linear.", least=0)
-    gate_init: str = key(
-        "identity", "Gates start at 1, or at random as published.", ("identity", "random")
-    )
     generated_norms: bool = key(
         False, "Generate each norm's scale and shift, the final one too, from t."
     )
-    generator_scale: float = key(
-        1.0, "Factor on the part of a generated matrix that varies with t.", above=0
+    lora_rank: int = key(
+        0, "If above 0, fine-tune only LoRA adapters of this rank.", least=0, inherited=False
     )
-    rank: int = key(8, "Rank of the per-depth terms of `low_rank` sharing.", least=1)
-    lora_rank: int = key(0, "If above 0, fine-tune only LoRA adapters of this rank.", least=0)
 
     positions: str = key("rotary", "Position encoding.", ("rotary", "learned", "none"))
     max_positions: int = key(
@@ -72,139 +86,132 @@ class ModelConfig:
         least=0,
         most=64,
     )
-    qk_norm: bool = key(False, "RMS-normalise queries and keys.")
-    attention_bias: bool = key(False, "Biases in attention.")
-    features: int = key(
-        64, "Performer's random features, or Linformer's projected length.", least=1
-    )
-    mlp_ratio: float = key(4.0, "The MLP's hidden size over the width.", above=0)
-    mlp_bias: bool = key(False, "Biases in the MLP.")
-    activation: str = key("gelu", "The MLP's activation.", ("gelu", "gelu_tanh", "relu2"))
-    ssm_state: int = key(
-        64, "SSM states: in all for `ssm` and `s5`, per channel for `s4` and `mamba`.", least=1
-    )
-    ssm_kind: str = key(
-        "selective",
-        "Whether the `ssm` mixer's decay depends on the input.",
-        ("selective", "constant", "published"),
-    )
-    ssm_init: str = key(
-        "spread", "Initial time scales of the `ssm` mixer.", ("spread", "short", "long", "random")
-    )
     head: str = key(
         "plain",
         "The output layer. `factorised` is tied, through a narrow embedding.",
         ("plain", "tied", "factorised"),
     )
     embedding_width: int = key(64, "Width of a factorised embedding.", least=1)
-    ponder_cost: float = key(0.01, "Weight of the ponder cost in adaptive halting.", least=0)
-    expansion_cost: float = key(
-        1.0, "Weight of the penalty that keeps a fixed-point map contracting.", least=0
-    )
-    solver_steps: int = key(12, "Most iterations of the fixed-point solver.", least=1)
-    solver_tolerance: float = key(0.01, "Relative residual at which the solver stops.", above=0)
 
     dtype: str = key(
         "auto",
-        "Type of activations; `auto` is bfloat16 on accelerators.",
+        "Type of activations and products; `auto` is bfloat16 on accelerators.",
         ("auto", "float32", "bfloat16"),
-        free=True,
+        may_change=True,
     )
     backend: str = key(
         "auto",
         "Kernels for the scan and attention.",
-        ("auto", "xla", "triton", "tpu", "interpret", "interpret_tpu"),
-        free=True,
+        ("auto", *BACKENDS),
+        may_change=True,
     )
     remat: bool = key(
-        False, "Recompute each block in the backward pass, to save memory.", free=True
+        False,
+        "Recompute each block in the backward pass, even if the step fits in memory without.",
+        may_change=True,
     )
     loop: str = key(
         "auto",
         "Compile depth as a loop or unrolled; `auto` unrolls up to 6 block applications.",
         ("auto", "scan", "unroll"),
-        free=True,
+        may_change=True,
     )
 
     @property
     def mixers(self) -> tuple[str, ...]:
         return tuple(m for m in (self.first_mixer, self.second_mixer) if m != "none")
 
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
 
 @dataclass(frozen=True)
 class DataConfig:
-    # Free on resume, because the tokens themselves are compared.
-    name: str = key("python_code", "A named corpus, or `tfds:NAME`.", free=True)
-    path: str = key("", "Your own file, folder or glob, in place of a named corpus.", free=True)
-    tokenizer: str = key(
-        "byte", "`byte`, `char`, `word`, `bpe`, or a Hugging Face name or file.", free=True
+    # These may change on resume, because the tokens themselves are compared.
+    name: str = key("python_code", "A named corpus, or `tfds:NAME`.", may_change=True)
+    path: str = key(
+        "", "Your own file, folder or glob, in place of a named corpus.", may_change=True
     )
-    vocab_size: int = key(0, "Cap for `word` (0: none); size for `bpe` (0: 8,192).", least=0)
+    tokenizer: str = key(
+        "byte", "`byte`, `char`, `word`, `bpe`, or a Hugging Face name or file.", may_change=True
+    )
+    vocab_size: int = key(
+        0, "Cap for `word` (0: none); size for `bpe` (0: 8,192).", least=0, limit=10_000_000
+    )
     seq_len: int = key(128, "Tokens of context.", least=1)
     holdout: float = key(
         0.0,
         "Share held out if there is no validation file; 0 is automatic.",
         least=0,
         below=1,
-        free=True,
+        may_change=True,
     )
-    encoding: str = key("", "Encoding of files with no byte-order mark; UTF-8 if empty.", free=True)
+    encoding: str = key(
+        "", "Encoding of files with no byte-order mark; UTF-8 if empty.", may_change=True
+    )
     format: str = key(
         "auto",
         "Format of your files; `auto` goes by extension.",
         ("auto", "text", "jsonl", "csv", "parquet"),
-        free=True,
+        may_change=True,
     )
-    separator: str = key("", "CSV separator; found from the header if empty.", free=True)
+    separator: str = key("", "CSV separator; found from the header if empty.", may_change=True)
     text_field: str = key(
-        "", "The field with the text; `text`, or the only one, if empty.", free=True
+        "", "The field with the text; `text`, or the only one, if empty.", may_change=True
     )
-    prompt_field: str = key("prompt", "The field that is context only.", free=True)
+    prompt_field: str = key("prompt", "The field that is context only.", may_change=True)
     completion_field: str = key(
-        "completion", "The field that is scored after the prompt.", free=True
+        "completion", "The field that is scored after the prompt.", may_change=True
     )
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     steps: int = key(
-        1000, "Optimiser steps. Raise it to extend a run.", least=1, below=2**31, free=True
+        1000, "Optimiser steps. Raise it to extend a run.", least=1, below=2**31, may_change=True
     )
     batch_size: int = key(8, "Sequences per step, over all devices.", least=1)
     microbatches: int = key(
-        1, "Parts of a batch whose gradients are accumulated.", least=1, free=True
+        1, "Parts of a batch whose gradients are accumulated.", least=1, may_change=True
     )
-    log_every: int = key(10, "Steps between metric rows.", least=1, free=True)
-    eval_every: int = key(100, "Steps between evaluations.", least=1, free=True)
+    log_every: int = key(10, "Steps between metric rows.", least=1, may_change=True)
+    eval_every: int = key(100, "Steps between evaluations.", least=1, may_change=True)
     eval_windows: int = key(64, "Evenly spread validation windows in those evaluations.", least=1)
     sample_tokens: int = key(
-        64, "Length of the sample logged at each evaluation; 0 for none.", least=0, free=True
+        64, "Length of the sample logged at each evaluation; 0 for none.", least=0, may_change=True
     )
     steps_per_dispatch: int = key(
-        0, "Steps per call to the device; 0 is 8 on accelerators, 1 on CPU.", least=0, free=True
+        0,
+        "Steps per call to the device; 0 is up to 10 on accelerators, and 1 on CPU.",
+        least=0,
+        limit=1000,
+        may_change=True,
+    )
+    deterministic: bool = key(
+        False,
+        "On a GPU, use only kernels whose results repeat bit for bit. It is slower.",
+        may_change=True,
     )
     init_from: str = key(
-        "", "A workdir, an export or `hf:NAME` whose weights to start from.", free=True
+        "", "A workdir, an export or `hf:NAME` whose weights to start from.", may_change=True
     )
 
 
 @dataclass(frozen=True)
+@_with_options_of(OPTIMIZERS)
 class OptimizerConfig:
-    name: str = key(
-        "muon",
-        "Muon takes the block matrices, and leaves the rest to Adam.",
-        ("muon", "adam", "adamw", "lion"),
-    )
+    name: str = key("muon", "The optimiser.", (*OPTIMIZERS.parts,), plugin="module:function")
     learning_rate: float = key(
-        0.0, "Peak rate; 0.02 for Muon, 0.002 for Adam and AdamW, 0.0003 for Lion.", above=0
+        0.0, "Peak rate; by default the optimiser's own, or 0.002 for yours.", above=0
     )
-    adam_ratio: float = key(0.3, "With Muon, Adam's rate over Muon's.", above=0)
-    weight_decay: float = key(
-        0.0, "Decoupled decay of block matrices; 0.1, but none with `adam`.", least=0
-    )
-    beta1: float = key(0.9, "Decay of the momentum.", least=0, below=1)
-    beta2: float = key(
-        0.99, "Decay of Adam's second moment, or of Lion's momentum.", least=0, below=1
+    schedule: str = key(
+        "linear",
+        "How the rate falls. `cosine` falls from the warm-up's end to the last step.",
+        ("linear", "cosine"),
     )
     clip: float = key(1.0, "Largest global gradient norm; 0 for no clipping.", least=0)
     warmup: float = key(0.03, "Share of the steps over which the rate rises.", least=0, most=1)
@@ -215,18 +222,29 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    every: int = key(100, "Steps between checkpoints.", least=1, free=True)
-    keep: int = key(3, "Latest checkpoints kept. The best is kept too.", least=1, free=True)
+    every: int = key(100, "Steps between checkpoints.", least=1, may_change=True)
+    minutes: float = key(
+        0.0,
+        "If above 0, save by this much time instead, and not at each new best.",
+        least=0,
+        may_change=True,
+    )
+    keep: int = key(3, "Latest checkpoints kept. The best is kept too.", least=1, may_change=True)
 
 
 @dataclass(frozen=True)
 class MeshConfig:
-    data: int = key(-1, "Data-parallel size; -1 takes all remaining devices.", least=-1, free=True)
+    data: int = key(
+        -1, "Data-parallel size; -1 takes all remaining devices.", least=-1, may_change=True
+    )
     fsdp: int = key(
-        1, "Ways in which both the batch and the parameters are split; or -1.", least=-1, free=True
+        1,
+        "Ways in which both the batch and the parameters are split; or -1.",
+        least=-1,
+        may_change=True,
     )
     tensor: int = key(
-        1, "Ways in which heads and hidden units are split; or -1.", least=-1, free=True
+        1, "Ways in which heads and hidden units are split; or -1.", least=-1, may_change=True
     )
 
 
@@ -242,8 +260,18 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     mesh: MeshConfig = MeshConfig()
 
+    # The keys that the user chose, where that is known. Not a setting, and not stored.
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
+
+    def plugins(self, section: str = "") -> list[str]:
+        """The `module:name` values, in one section or in all."""
+        values = (
+            v for k, v in self.flat().items() if k.startswith(section) and about(FIELDS[k]).plugin
+        )
+        return list(dict.fromkeys(value for value in values if ":" in value))
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.to_dict())
@@ -264,11 +292,12 @@ def _fields(owner: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fie
     for field in dataclasses.fields(owner):
         if dataclasses.is_dataclass(field.default):
             yield from _fields(field.default, f"{field.name}.")
-        else:
+        elif field.metadata:
             yield prefix + field.name, field
 
 
 FIELDS = dict(_fields(Config))
+REVISED = [name for name, field in FIELDS.items() if about(field).revised]
 
 
 def checked(name: str, value: Any) -> Any:
@@ -280,7 +309,7 @@ def checked(name: str, value: Any) -> Any:
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in nested.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and prefix + name not in FIELDS:
             flat.update(flatten(value, f"{prefix}{name}."))
         else:
             flat[prefix + name] = value

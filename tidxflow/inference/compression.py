@@ -17,7 +17,8 @@ Arrays = dict[str, np.ndarray]
 
 def _is_large_map(name: str, tensor: Tensor) -> bool:
     """Norms, biases and the poles of state-space mixers are small and sensitive."""
-    return tensor.role in ("matrix", "table") or name.endswith(".kernel") or ".generator." in name
+    is_map = tensor.role in ("matrix", "factor", "table")
+    return is_map or name.endswith(".kernel") or ".generator." in name
 
 
 def _quantise(values: np.ndarray, kind: str) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from ..data import Tokenizer
 from ..errors import UserError
 from ..models import LanguageModel, Params, with_parameters
-from .scoring import on_mesh
+from ..sharding import on_mesh
 
 
 @dataclass(frozen=True)

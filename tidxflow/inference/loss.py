@@ -1,31 +1,27 @@
 """Log-probabilities of targets, without ever holding all the logits of a large vocabulary."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from ..kernels.backends import pad_to
+from ..kernels.dense import product
 
 VOCABULARY_CHUNK = 4096
 
 
 def target_log_probs(
-    features: jax.Array, table: jax.Array, targets: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Returns each target's log-probability, and whether it is the most likely token.
-
-    Args:
-        features: [batch, time, features].
-        table: [vocabulary, features].
-        targets: [batch, time].
-    """
+    features: Float[Array, "batch time features"],
+    table: Float[Array, "vocabulary features"],
+    targets: Int[Array | np.ndarray, "batch time"],
+) -> tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]:
+    """Returns each target's log-probability, and whether it is the most likely token."""
     size = len(table)
 
     def logits_of(rows: jax.Array) -> jax.Array:
-        rows = rows.astype(features.dtype)
-        return jnp.einsum("btd,vd->btv", features, rows, preferred_element_type=jnp.float32)
+        return product(features, rows.T, jnp.dtype("float32"))
 
     def summarise(logits: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
         own = jnp.where(ids == targets[..., None], logits, 0).sum(-1)
@@ -36,7 +32,7 @@ def target_log_probs(
         return own - total, own >= top
 
     @jax.checkpoint  # The backward pass makes each chunk's logits again.
-    def chunk(inputs: Any) -> tuple[jax.Array, ...]:
+    def chunk(inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         rows, ids = inputs
         return summarise(jnp.where(ids < size, logits_of(rows), -1e30), ids)
 

@@ -1,13 +1,11 @@
 """Scores windows of tokens, and turns the summed loss into the figures that are reported."""
 
-import contextlib
 import math
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 from ..config import Config
@@ -15,21 +13,11 @@ from ..data import Split
 from ..data.windows import evaluation_windows, gather, spread
 from ..errors import UserError
 from ..models import LanguageModel, Params, with_parameters
+from ..sharding import batch_shards, on_mesh
 from .loss import target_log_probs
 
 # Tokens × width per device and call: enough to keep it busy, and on CPU to stay in its cache.
 _CPU_ACTIVATIONS, _ACCELERATOR_ACTIVATIONS = 2**17, 2**22
-
-
-def on_mesh(function: Any, mesh: Mesh | None, **options: Any) -> Any:
-    """Compiles a function whose results every host can read."""
-    compiled = jax.jit(function, out_shardings=mesh and NamedSharding(mesh, P()), **options)
-
-    def call(*args: Any) -> Any:
-        with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-            return compiled(*args)
-
-    return call
 
 
 def _exp(x: float) -> float:
@@ -50,16 +38,16 @@ def loss_figures(loss: float, stats: dict[str, Any]) -> dict[str, float]:
 class Scorer:
     def __init__(self, model: LanguageModel, config: Config, mesh: Mesh | None = None) -> None:
         self.length, self.mesh = config.data.seq_len, mesh
-        shards = mesh.shape["data"] * mesh.shape["fsdp"] if mesh else 1
+        shards = batch_shards(mesh) if mesh else 1
         on_cpu = jax.default_backend() == "cpu"
         activations = _CPU_ACTIVATIONS if on_cpu else _ACCELERATOR_ACTIVATIONS
         self.batch_size = shards * max(activations // (self.length * config.model.width), 1)
 
-        def score(params: Params, tokens: jax.Array) -> Any:
+        def score(params: Params, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
             loaded = with_parameters(model, params)
-            return target_log_probs(
-                loaded.features(tokens[:, :-1]), loaded.output_table, tokens[:, 1:]
-            )
+            features = loaded.features(tokens[:, :-1])
+            with model.spec.precision.products():
+                return target_log_probs(features, loaded.output_table, tokens[:, 1:])
 
         self._score = on_mesh(score, mesh)
 

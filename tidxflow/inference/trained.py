@@ -11,8 +11,8 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from ..config import Config, ModelConfig
-from ..config.rules import check
+from ..config import Config, at_depth, build_model
+from ..config.rules import check, check_limit
 from ..data import Tokenizer
 from ..data.windows import cover
 from ..errors import UserError
@@ -38,7 +38,7 @@ class TrainedModel:
 
     def __init__(self, config: Config, tokenizer: Tokenizer, params: Params, step: int) -> None:
         self.config, self.tokenizer, self.step = config, tokenizer, step
-        self.model = with_parameters(LanguageModel(config.model, tokenizer.vocab_size), params)
+        self.model = with_parameters(build_model(config.model, tokenizer.vocab_size), params)
 
     @functools.cached_property
     def _scorer(self) -> Scorer:
@@ -84,23 +84,6 @@ class TrainedModel:
         return ids
 
 
-def at_depth(model: ModelConfig, depth: int) -> ModelConfig:
-    """The same function of t, sampled at `depth` points and stepped over the same total time."""
-    if depth == model.depth:
-        return model
-    if model.sharing in ("none", "generated_per_layer", "low_rank") or model.lora_rank:
-        raise UserError(
-            f"This model has weights for exactly {model.depth} layers; its depth cannot change."
-        )
-    if model.step == "fixed_point":
-        raise UserError("A fixed-point model has no depth.")
-    ends = 2 * model.unshared_ends
-    if depth <= ends:
-        raise UserError(f"The depth must be at least {ends + 1}.")
-    ratio = (model.depth - ends) / (depth - ends) if model.step == "residual" else 1
-    return dataclasses.replace(model, depth=depth, residual_scale=model.residual_scale * ratio)
-
-
 def _exported(
     folder: Workdir, export: dict[str, Any], model: LanguageModel, step: str | int
 ) -> Params:
@@ -110,7 +93,16 @@ def _exported(
     data = path.read_bytes() if path.exists() else b""
     if hashlib.sha256(data).hexdigest() != export["sha256"]:
         raise UserError(f"{path} is missing or damaged: it fails its checksum. Export it again.")
-    return jax.device_put(unpack(safetensors.numpy.load(data), declared(model)))
+    try:
+        stored, tensors = safetensors.numpy.load(data), declared(model)
+        if extra := {name.partition(":")[0] for name in stored} - tensors.keys():
+            raise KeyError(min(extra))
+        return jax.device_put(unpack(stored, tensors))
+    except (KeyError, ValueError) as error:
+        raise UserError(
+            f"{path} does not hold the tensors that the config describes. Was config.json, or a "
+            f"part of yours, edited? {error}"
+        ) from None
 
 
 def checkpoint_params(folder: Workdir, model: LanguageModel, step: int) -> Params:
@@ -124,24 +116,31 @@ def checkpoint_params(folder: Workdir, model: LanguageModel, step: int) -> Param
 
 def local_config(record: Record, depth: int | None = None) -> Config:
     """The run's config for use on this machine, whose kernels may differ."""
-    model = record.config.model if depth is None else at_depth(record.config.model, depth)
-    config = dataclasses.replace(record.config, model=dataclasses.replace(model, backend="auto"))
+    model = record.config.model
+    if depth is not None:
+        check_limit("model.depth", depth, "depth")
+        model = at_depth(model, depth)
+    config = dataclasses.replace(record.config, model=model.replace(backend="auto"))
     check(config)
     return config
 
 
-def load(workdir: Any, step: str | int = "latest", *, depth: int | None = None) -> TrainedModel:
+def load(
+    workdir: Any, step: str | int = "latest", *, depth: int | None = None, trust_code: bool = False
+) -> TrainedModel:
     """Opens a workdir or an export.
 
     Args:
         workdir: Its folder.
         step: "latest", "best" or a kept checkpoint's step.
         depth: Another number of depth steps, for a model whose weights are a function of t.
+        trust_code: Whether to import the parts that the run names even from inside its folder,
+            or from a module that does not import tidxflow.
     """
     folder = Workdir(workdir)
-    record = folder.record()
+    record = folder.trusted_record(trust_code, "model.")
     config = local_config(record, depth)
-    model = LanguageModel(config.model, record.corpus["vocabulary"])
+    model = build_model(config.model, record.corpus["vocabulary"])
     if record.export:
         params, chosen = _exported(folder, record.export, model, step), record.export["step"]
     else:

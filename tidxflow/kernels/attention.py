@@ -1,30 +1,40 @@
-"""Causal softmax attention: fused on GPU and TPU, plain XLA elsewhere."""
+"""Causal softmax attention: cuDNN's on a GPU, Splash on a TPU, and plain XLA elsewhere."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
 
-from .backends import pad_to
+from .backends import is_tpu, pad_to, resolve_backend
+
+Heads = Float[Array, "batch heads time size"]
+_LARGEST_CUDNN_HEAD = 128  # On an A100.
+_LONGEST_CONSTANT_MASK = 512
 
 
-def attention_weights(q: jax.Array, k: jax.Array, start: jax.Array | int = 0) -> jax.Array:
+def attention_weights(
+    q: Heads, k: Float[Array, "batch heads keys size"], start: jax.Array | int = 0
+) -> Float[Array, "batch heads time keys"]:
     """Softmax weights, in float32, of queries that begin at position `start` of the keys."""
     scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
-    visible = start + jnp.arange(q.shape[2])[:, None] >= jnp.arange(k.shape[2])
-    return jax.nn.softmax(jnp.where(visible, scores, -1e30))
+    # Added, and a constant where it is small: on a CPU, making it costs more than the softmax.
+    xp = np if isinstance(start, int) and k.shape[2] <= _LONGEST_CONSTANT_MASK else jnp
+    visible = start + xp.arange(q.shape[2])[:, None] >= xp.arange(k.shape[2])
+    return jax.nn.softmax(scores + xp.where(visible, 0.0, -1e30).astype(np.float32))
 
 
 @jax.custom_vjp
-def _xla_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def _xla_attention(q: Heads, k: Heads, v: Heads) -> Heads:
     return _forward(q, k, v)[0]
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+def _forward(q: Heads, k: Heads, v: Heads) -> tuple[Heads, tuple[jax.Array, ...]]:
     weights = attention_weights(q, k).astype(v.dtype)
     out = weights @ v
     return out, (q, k, v, weights, out)
 
 
-def _backward(saved: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[jax.Array, ...]:
+def _backward(saved: tuple[jax.Array, ...], d_out: Heads) -> tuple[Heads, Heads, Heads]:
     """Flash attention's formulas, which pass over the scores fewer times than autodiff does."""
     q, k, v, weights, out = saved
     d_scores = weights * (d_out @ v.mT - (d_out * out).sum(-1, keepdims=True))
@@ -34,16 +44,28 @@ def _backward(saved: tuple[jax.Array, ...], d_out: jax.Array) -> tuple[jax.Array
 _xla_attention.defvjp(_forward, _backward)
 
 
-def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, backend: str) -> jax.Array:
-    """Attends over [batch, heads, time, size]. The caller scales `q`."""
-    if backend in ("xla", "interpret_tpu"):
-        return _xla_attention(q, k, v)
-    from . import gpu, tpu
-
+def _cudnn_attention(q: Heads, k: Heads, v: Heads) -> Heads:
     length, size = q.shape[2:]
-    q, k, v = (pad_to(x, 2, 128) for x in (q, k, v))  # The mask hides padding at the end.
-    if backend == "tpu":
-        out = tpu.attention(q, k, v)
-    else:
-        out = gpu.attention(q, k, v, interpret=backend == "interpret")
-    return out[:, :, :length, :size]
+    # The mask hides padding at the end.
+    q, k, v = (pad_to(pad_to(x, 2, 64), 3, 8).swapaxes(1, 2) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True, implementation="cudnn")
+    return out.swapaxes(1, 2)[:, :, :length, :size]
+
+
+def is_fused(backend: str, dtype: jnp.dtype, head_size: int) -> bool:
+    """Whether `causal_attention` does without the matrix of scores."""
+    backend = resolve_backend(backend, "attention")
+    fits_cudnn = jnp.dtype(dtype).itemsize == 2 and head_size <= _LARGEST_CUDNN_HEAD
+    return is_tpu(backend) or (backend == "triton" and fits_cudnn)
+
+
+def causal_attention(q: Heads, k: Heads, v: Heads, *, backend: str = "auto") -> Heads:
+    """The caller scales `q`."""
+    backend = resolve_backend(backend, "attention")
+    if not is_fused(backend, q.dtype, q.shape[-1]):
+        return _xla_attention(q, k, v)
+    if not is_tpu(backend):
+        return _cudnn_attention(q, k, v)
+    from . import tpu
+
+    return tpu.attention(q, k, v, interpret=backend == "interpret_tpu")

@@ -76,6 +76,8 @@ def bench_scan(
         name: functools.partial(_ours, name) for name in ("xla", resolve_backend())
     }
     if baselines:
+        if jax.default_backend() == "cpu":  # Elsewhere, "xla" is this.
+            methods["chunked"] = functools.partial(_ours, "chunked")
         methods |= {"lax.scan": _lax_scan, "associative_scan": _associative_scan}
     rows = []
     for length in lengths:

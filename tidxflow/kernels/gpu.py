@@ -1,6 +1,6 @@
 """The Triton back end, for NVIDIA GPUs from the A100 on.
 
-Triton is named only here, since jax deprecates it from 0.11 and it will need replacing.
+Triton is imported only here, since jax 0.12.2 removes it.
 """
 
 import functools
@@ -28,7 +28,8 @@ def sweep(
 ) -> tuple[Parts, Parts]:
     """Runs one program per sequence and block of channels, with one channel per thread."""
     batch, length, channels = b[0].shape
-    block = 4 * _WARP if channels % (4 * _WARP) == 0 else _WARP
+    # Half a warp, where that spares the copies that padding makes.
+    block = next((n for n in (4 * _WARP, _WARP, _WARP // 2) if channels % n == 0), _WARP)
     a, b = pad_time(a, b, _ROWS)
     a, b, carry = (each(lambda x: pad_to(x, -1, block), v) for v in (a, b, carry))
     assert b[0].shape[1] % _ROWS == 0 and b[0].shape[2] % block == 0
@@ -46,7 +47,7 @@ def sweep(
         grid=(batch * blocks,),
         in_specs=(rows(a), rows(b), state),
         out_specs=(rows(b), state),
-        compiler_params=compiler_params(block // _WARP),
+        compiler_params=compiler_params(-(-block // _WARP)),
         interpret=interpret,
         name="linear_scan_backward" if reverse else "linear_scan_forward",
     )(a, b, carry)
@@ -71,14 +72,3 @@ def _kernel(a: Any, b: Any, initial: Any, out: Any, final: Any, *, reverse: bool
     carry = lax.fori_loop(0, length // _ROWS, group, tuple(ref[...] for ref in initial))
     for ref, value in zip(final, carry, strict=True):
         ref[...] = value
-
-
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, interpret: bool) -> jax.Array:
-    """jax's Triton flash attention, on [batch, heads, time, size] with time in 128s."""
-    from jax.experimental.pallas.ops.gpu.attention import BlockSizes, mha
-
-    # Small enough for an A100's shared memory in float32 with heads of 128.
-    blocks = BlockSizes(64, 64, 32, 32, 32, 32)
-    q, k, v = (pad_to(x.swapaxes(1, 2), -1, 16) for x in (q, k, v))
-    out = mha(q, k, v, None, causal=True, block_sizes=blocks, interpret=interpret)
-    return out.swapaxes(1, 2)

@@ -1,22 +1,30 @@
 """The scan h[t] = a[t]·h[t-1] + b[t]: its API, its gradient and the XLA back end."""
 
 import functools
+import importlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .backends import is_tpu, resolve_backend
+from . import chunked
+from .backends import is_tpu, platform, resolve_backend
 from .recurrence import Parts, Sweep, conjugate, each, multiply, pad_time, step
 
 # With fewer independent sequences (batch × channels) than this, an accelerator would idle,
 # so time is cut into chunks that run side by side. The values are reasoned, not tuned.
 _ENOUGH_LANES = 16_384
 _SHORTEST_CHUNK = 32
+_SHORTEST_SPLIT = 512  # Below this length, the extra launches cost more than they save.
+
+# A real array, or a (real, imaginary) pair of them.
+Numbers = Any
 
 
-def scan(a: Any, b: Any, initial: Any = None, *, backend: str = "auto") -> tuple[Any, Any]:
+def scan(
+    a: Numbers, b: Numbers, initial: Numbers | None = None, *, backend: str = "auto"
+) -> tuple[Numbers, Numbers]:
     """Computes h[t] = a[t]·h[t-1] + b[t] along axis 1, in float32.
 
     Each argument is a real array, or for complex numbers a (real, imaginary) pair.
@@ -60,12 +68,16 @@ def _scan(a: Parts, b: Parts, initial: Parts, backend: str) -> tuple[Parts, Part
     return _sweep_for(backend)(a, b, initial, False)
 
 
-def _scan_forward(a: Parts, b: Parts, initial: Parts, backend: str) -> tuple[Any, Any]:
+def _scan_forward(
+    a: Parts, b: Parts, initial: Parts, backend: str
+) -> tuple[tuple[Parts, Parts], tuple[Parts, ...]]:
     states, final = _sweep_for(backend)(a, b, initial, False)
     return (states, final), (a, initial, states)
 
 
-def _scan_backward(backend: str, saved: Any, cotangents: Any) -> tuple[Parts, Parts, Parts]:
+def _scan_backward(
+    backend: str, saved: tuple[Parts, ...], cotangents: tuple[Parts, Parts]
+) -> tuple[Parts, Parts, Parts]:
     a, initial, states = saved
     d_states, d_final = cotangents
     d_b, d_initial = _sweep_for(backend)(a, d_states, d_final, True)
@@ -83,16 +95,15 @@ _scan.defvjp(_scan_forward, _scan_backward)
 
 
 def _sweep_for(backend: str) -> Sweep:
-    if backend == "xla":
-        return _xla_sweep
-    from . import gpu, tpu  # Importing Pallas is slow, and CPU runs do not need it.
-
-    kernel = tpu.sweep if is_tpu(backend) else gpu.sweep
+    if backend in ("xla", "chunked"):
+        return _serial_sweep if (backend, platform()) == ("xla", "cpu") else chunked.sweep
+    # Only when used: importing Pallas is slow, and a jax may lack either back end.
+    kernel = importlib.import_module(".tpu" if is_tpu(backend) else ".gpu", __package__).sweep
     sweep = functools.partial(kernel, interpret=backend.startswith("interpret"))
-    return functools.partial(_chunked_sweep, sweep)
+    return functools.partial(_split_sweep, sweep)
 
 
-def _xla_sweep(a: Parts, b: Parts, carry: Parts, reverse: bool) -> tuple[Parts, Parts]:
+def _serial_sweep(a: Parts, b: Parts, carry: Parts, reverse: bool) -> tuple[Parts, Parts]:
     """Indexes time in place: moving it to the front would cost more than the scan itself."""
 
     def advance(state: tuple[Parts, Parts], t: jax.Array) -> tuple[Any, None]:
@@ -108,13 +119,14 @@ def _xla_sweep(a: Parts, b: Parts, carry: Parts, reverse: bool) -> tuple[Parts, 
     return out, final
 
 
-def _chunked_sweep(
+def _split_sweep(
     sweep: Sweep, a: Parts, b: Parts, carry: Parts, reverse: bool
 ) -> tuple[Parts, Parts]:
     """Sweeps chunks of time in parallel: once from zero, then from each one's true start."""
     batch, length, channels = b[0].shape
     wanted = min(_ENOUGH_LANES // (batch * channels), length // _SHORTEST_CHUNK)
-    if wanted < 4:  # Two passes only pay with more than twice the parallelism.
+    # Two passes only pay with more than twice the parallelism.
+    if wanted < 4 or length < _SHORTEST_SPLIT:
         return sweep(a, b, carry, reverse)
     size = -(-length // (wanted * _SHORTEST_CHUNK)) * _SHORTEST_CHUNK
     a, b = pad_time(each(lambda x: jnp.broadcast_to(x, b[0].shape), a), b, size)
@@ -128,16 +140,7 @@ def _chunked_sweep(
     else:
         _, gain = sweep(a, each(jnp.zeros_like, b), (zero[0] + 1, zero[1]), reverse)
 
-    def in_sweep_order(x: jax.Array) -> jax.Array:
-        x = x.reshape(batch, -1, channels)
-        return x[:, ::-1] if reverse else x
-
-    ends, final = _chunked_sweep(
-        sweep, each(in_sweep_order, gain), each(in_sweep_order, offset), carry, False
-    )
-    starts = tuple(
-        in_sweep_order(jnp.concatenate([c[:, None], end[:, :-1]], axis=1)).reshape(-1, channels)
-        for c, end in zip(carry, ends, strict=True)
-    )
+    across = functools.partial(_split_sweep, sweep)
+    starts, final = chunked.chunk_starts(across, gain, offset, carry, reverse)
     out, _ = sweep(a, b, starts, reverse)
     return each(lambda x: x.reshape(batch, -1, channels)[:, :length], out), final

@@ -1,44 +1,40 @@
-"""Mamba's selective scan (Gu and Dao 2023): its API and the XLA back end."""
+"""Mamba's selective scan (Gu and Dao 2023): its API and the XLA back ends."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Float
 
-from .backends import resolve_backend
+from .backends import pad_to, platform, resolve_backend
+from .linear import scan
+
+_SEGMENT = 128  # Steps whose states the chunked form holds at once.
 
 
 def selective_scan(
-    u: jax.Array,
-    delta: jax.Array,
-    a: jax.Array,
-    b: jax.Array,
-    c: jax.Array,
-    initial: jax.Array | None = None,
+    u: Float[Array, "batch time channels"],
+    delta: Float[Array, "batch time channels"],
+    a: Float[Array, "states channels"],
+    b: Float[Array, "batch time states"],
+    c: Float[Array, "batch time states"],
+    initial: Float[Array, "batch states channels"] | None = None,
     *,
     backend: str = "auto",
 ) -> tuple[jax.Array, jax.Array]:
     """Computes h[t] = exp(Δ[t]·A)·h[t-1] + Δ[t]·u[t]·B[t] and y[t] = Σₙ C[t]·h[t], in float32.
 
-    The Pallas back ends never store h for every step.
+    On an accelerator, h is never stored for every step.
 
-    Args:
-        u: The input, [batch, time, channels].
-        delta: The step sizes Δ, shaped like `u`.
-        a: A, [states, channels].
-        b: B, [batch, time, states].
-        c: C, shaped like `b`.
-        initial: The state before the first step, [batch, states, channels]. Zero by default.
-        backend: "auto" or one of `BACKENDS`.
-
-    Returns:
-        y, like `u`, and the final state in float32.
+    Returns y, like `u`, and the final state. `initial` is zero by default.
     """
     if initial is None:
         initial = jnp.zeros((u.shape[0], *a.shape))
     args = [x.astype(jnp.float32) for x in (u, delta, a, b, c, initial)]
-    backend = resolve_backend(backend)
-    if backend == "xla":
-        y, final = _xla(*args)
+    backend = resolve_backend(backend, "selective_scan")
+    if (backend, platform()) == ("xla", "cpu"):
+        y, final = _serial(*args)
+    elif backend in ("xla", "chunked"):
+        y, final = _chunked(*args)
     else:
         from . import selective_pallas
 
@@ -46,7 +42,7 @@ def selective_scan(
     return y.astype(u.dtype), final
 
 
-def _xla(*args: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _serial(*args: jax.Array) -> tuple[jax.Array, jax.Array]:
     u, delta, a, b, c, initial = args
 
     def step(h: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
@@ -58,3 +54,24 @@ def _xla(*args: jax.Array) -> tuple[jax.Array, jax.Array]:
     rows = tuple(x.swapaxes(0, 1) for x in (u, delta, b, c))
     final, y = lax.scan(jax.checkpoint(step, prevent_cse=False), initial, rows)
     return y.swapaxes(0, 1), final
+
+
+def _chunked(*args: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The chunked linear scan, a segment at a time. A padded step has Δ = 0 and keeps the state."""
+    u, delta, a, b, c, initial = args
+    (batch, length, channels), steps = u.shape, min(u.shape[1], _SEGMENT)
+
+    def segment(h: jax.Array, rows: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        u, delta, b, c = rows
+        decay = jnp.exp(delta[:, :, None] * a).reshape(batch, steps, -1)
+        drive = ((delta * u)[:, :, None] * b[..., None]).reshape(decay.shape)
+        states, h = scan(decay, drive, h, backend="chunked")
+        return h, (states.reshape(batch, steps, *a.shape) * c[..., None]).sum(2)
+
+    rows = [pad_to(x, 1, steps).reshape(batch, -1, steps, x.shape[2]) for x in (u, delta, b, c)]
+    final, y = lax.scan(
+        jax.checkpoint(segment, prevent_cse=False),
+        initial.reshape(batch, -1),
+        [x.swapaxes(0, 1) for x in rows],
+    )
+    return y.swapaxes(0, 1).reshape(batch, -1, channels)[:, :length], final.reshape(initial.shape)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from . import gpu, tpu
 from .backends import is_tpu, next_power_of_two, pad_to
 
 _CHUNK = 8  # States of this many steps fit in a GPU's registers.
@@ -75,8 +74,12 @@ def _call(kernel: Any, backend: str, inputs: str, outputs: str, *args: jax.Array
 
     interpret = backend.startswith("interpret")
     if is_tpu(backend):
+        from . import tpu
+
         options = tpu.call_options(("parallel",), interpret)
     else:
+        from . import gpu
+
         options = {"compiler_params": gpu.compiler_params(4), "interpret": interpret}
     return pl.pallas_call(
         kernel,

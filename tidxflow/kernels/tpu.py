@@ -81,10 +81,19 @@ def _kernel(a: Any, b: Any, initial: Any, out: Any, final: Any, *, reverse: bool
     store(final, 0, lax.fori_loop(0, steps, body, load(final, 0)))
 
 
-def attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """jax's TPU flash attention, on [batch, heads, time, size] with time in 128s."""
-    from jax.experimental.pallas.ops.tpu.flash_attention import flash_attention
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, interpret: bool) -> jax.Array:
+    """Splash attention, on [batch, heads, time, size]."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-    if q.shape[-1] > _TILE[1]:
-        q, k, v = (pad_to(x, -1, _TILE[1]) for x in (q, k, v))
-    return flash_attention(q, k, v, causal=True)
+    _, heads, length, size = q.shape
+    q, k, v = (pad_to(x, 2, _TILE[1]) for x in (q, k, v))  # The mask hides padding at the end.
+    if size > _TILE[1]:
+        q, k, v = (pad_to(x, 3, _TILE[1]) for x in (q, k, v))
+    padded = q.shape[2]
+    block = next(n for n in (512, 256, _TILE[1]) if padded % n == 0)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([splash.CausalMask((padded, padded))] * heads),
+        block_sizes=splash.BlockSizes(*(block,) * 8),
+        interpret=interpret,
+    )
+    return jax.vmap(kernel)(q, k, v)[:, :, :length, :size]

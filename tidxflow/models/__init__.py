@@ -1,7 +1,8 @@
-"""Every model is one loop over depth, made of a weight source, mixers and a depth step."""
+"""A model is an embedding, a schedule of segments, and a head. Start at `segment.py`."""
 
+from .context import Context
 from .language_model import LanguageModel
-from .mixers import Context, Mixer
+from .mixers import MIXERS, Mixer
 from .parameters import (
     Params,
     count_parameters,
@@ -10,13 +11,20 @@ from .parameters import (
     parameters,
     with_parameters,
 )
-from .sources import WeightSource
+from .rules import RULES, DepthRule
+from .sources import SOURCES, WeightSource
 from .tensors import Group, Tensor, matrix
+from .unroll import Layer, unroll
 
 __all__ = [
+    "MIXERS",
+    "RULES",
+    "SOURCES",
     "Context",
+    "DepthRule",
     "Group",
     "LanguageModel",
+    "Layer",
     "Mixer",
     "Params",
     "Tensor",
@@ -26,5 +34,6 @@ __all__ = [
     "initial_values",
     "matrix",
     "parameters",
+    "unroll",
     "with_parameters",
 ]

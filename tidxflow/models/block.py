@@ -1,164 +1,174 @@
 """A block: one or two mixers, each with a norm, and the sources of all their weights."""
 
-import dataclasses
-from typing import Any
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..config import ModelConfig
+from ..errors import UserError
+from ..parts import Choice
 from ..sharding import split_batch
-from . import sources
-from .mixers import MIXERS, Context, Mixer, PublishedSSM
-from .mixers.base import causal_conv
-from .norms import GeneratedNorm, ShiftedNorm, norm_group, normalise
-from .plugins import load_plugin
+from .context import Activations, Cache, Context
+from .convolution import Past, causal_conv
+from .mixers import Mixer
+from .norms import norm_group, scale_and_shift, standardise
 from .sources import WeightSource
-from .tensors import Group, Tensor, Weights, constant
+from .sources.generated import GeneratedNorm
+from .sources.low_rank import LowRankTerms
+from .spec import BlockSpec
+from .tensors import Group, Tensor, Weights, constant, joined_name
 
-BlockWeights = dict[str, Weights]
-
-
-def activation_type(config: ModelConfig) -> Any:
-    if config.dtype == "auto":
-        return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    return jnp.dtype(config.dtype)
+SLOTS = ("first", "second")
+Rows = Any  # What the sources precompute: a tree of arrays with a row for each t.
 
 
-def _make_mixer(name: str, config: ModelConfig) -> Mixer:
-    if name == "ssm" and config.ssm_kind == "published":
-        return PublishedSSM(config)
-    return (MIXERS.get(name) or load_plugin(name, Mixer))(config)
+class SublayerWeights(NamedTuple):
+    norm: Weights
+    conv: jax.Array | None
+    mixer: Weights
 
 
-def _make_source(group: Group, config: ModelConfig, gated: bool, is_norm: bool) -> WeightSource:
-    sharing = config.sharing
-    kind: Any = sources.Shared
-    if group.source:
-        kind = group.source
-    elif is_norm and (config.generated_norms or sharing.startswith("generated")):
-        kind = GeneratedNorm
-    elif ":" in sharing:
-        kind = load_plugin(sharing, WeightSource)
-    elif sharing == "none":
-        return sources.Independent(group, config)
-    elif is_norm:
-        kind = ShiftedNorm if gated else kind
-    elif group.matrices and sharing.startswith("generated"):
-        kind = sources.Generated
-    elif group.matrices and sharing == "low_rank":
-        kind = sources.LowRank
-    elif group.matrices and gated:
-        kind = sources.Gated
-    if sharing in ("none", "generated_per_layer"):
-        return sources.PerLayer(group, config, kind)
-    return kind(group, config)
+class SublayerCache(NamedTuple):
+    conv: Past | None
+    mixer: Cache
+
+
+BlockWeights = dict[str, SublayerWeights]
+
+
+def _mixer_groups(mixer: Mixer, reserved: set[str], updates: int) -> dict[str, Group]:
+    """Under names that are not the sublayer's own."""
+    groups = mixer.groups()
+    counts = collections.Counter(name for group in groups.values() for name in group.tensors)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise UserError(f"{type(mixer).__name__} has two tensors named {repeated[0]!r}.")
+    return {
+        f"mixer_{name}" if name in reserved else name: group.for_updates(updates)
+        for name, group in groups.items()
+    }
 
 
 class Sublayer(nnx.Module):
     """Norm, an optional short convolution, then a mixer."""
 
-    def __init__(self, config: ModelConfig, mixer: str, gated: bool) -> None:
-        self.config, self.mixer = config, _make_mixer(mixer, config)
-        groups = self.mixer.groups()
-        if config.conv:
-            identity = constant(np.eye(config.conv)[:, -1:])
-            groups["conv"] = Group({"conv": Tensor((config.conv, config.width), identity)})
-        self.sources = nnx.Dict(
-            {n: _make_source(g, config, gated, False) for n, g in groups.items()}
-        )
-        self.sources["norm"] = _make_source(norm_group(config), config, gated, True)
-        lora = dataclasses.replace(config, rank=config.lora_rank)
+    def __init__(
+        self, spec: BlockSpec, slot: str, mixer: Choice[Mixer], loops: int, updates: int
+    ) -> None:
+        self.spec, self.mixer = spec, mixer.part(mixer.options)
+        scheme, options = spec.source.part, spec.source.options
+
+        def brought(make: Callable[[], WeightSource]) -> WeightSource:
+            return scheme.for_own_source(make, options)
+
+        def source(group: Group) -> WeightSource:
+            if own := group.source:
+                return brought(lambda: own(group, mixer.options))
+            return scheme.for_group(group, options, slot)
+
+        groups = _mixer_groups(self.mixer, {"norm", "conv"} if spec.conv else {"norm"}, updates)
+        self.group_names = tuple(groups)
+        self.joins = tuple(tuple(group.matrices) for group in groups.values() if group.joined)
+        self.sources = nnx.Dict({name: source(group) for name, group in groups.items()})
+        if spec.conv:
+            identity = constant(np.eye(spec.conv)[:, -1:])
+            taps = Tensor((spec.conv, spec.norm.width), identity)
+            self.sources["conv"] = source(Group({"conv": taps}))
+        if features := spec.norm.generated_from:
+            self.sources["norm"] = brought(lambda: GeneratedNorm(spec.norm.width, features))
+        else:
+            self.sources["norm"] = scheme.for_norm(norm_group(spec.norm), options, slot)
+        adapted = {name: g for name, g in groups.items() if spec.lora_rank and g.matrices}
         self.adapters = nnx.Dict(
-            {
-                n: sources.LowRankTerms(g, lora)
-                for n, g in groups.items()
-                if lora.rank and g.matrices
-            }
+            {name: LowRankTerms(g, loops, spec.lora_rank) for name, g in adapted.items()}
         )
 
-    def precompute(self, times: np.ndarray) -> Any:
+    def precompute(self, times: np.ndarray) -> Rows:
         parts = (self.sources, self.adapters)
         return [{name: source.precompute(times) for name, source in p.items()} for p in parts]
 
-    def assemble(self, row: Any) -> Weights:
-        weights = {}
-        for name, source in self.sources.items():
-            tensors = source.assemble(row[0][name])
-            weights.update(
-                {f"norm_{k}": v for k, v in tensors.items()} if name == "norm" else tensors
-            )
+    def assemble(self, row: Rows, join: bool = False) -> SublayerWeights:
+        found = {name: source.assemble(row[0][name]) for name, source in self.sources.items()}
+        mixer = {key: x for name in self.group_names for key, x in found[name].items()}
         for name, adapter in self.adapters.items():
-            weights.update({k: weights[k] + v for k, v in adapter.assemble(row[1][name]).items()})
-        return weights
+            mixer |= {key: mixer[key] + x for key, x in adapter.assemble(row[1][name]).items()}
+        for names in self.joins if join else ():
+            mixer[joined_name(names)] = jnp.concatenate([mixer[name] for name in names], 1)
+        conv = found["conv"]["conv"] if self.spec.conv else None
+        return SublayerWeights(found["norm"], conv, mixer)
 
     def __call__(
-        self, weights: Weights, x: jax.Array, cache: Any, context: Context
-    ) -> tuple[Any, Any]:
-        past, state = cache or (None, None)
-        norm = {k.removeprefix("norm_"): v for k, v in weights.items() if k.startswith("norm_")}
-        u = normalise(norm, x, self.config.norm).astype(activation_type(self.config))
-        if self.config.conv:
-            u, past = causal_conv(weights["conv"], u, past)
-        y, state = self.mixer(weights, u, state, context)
-        y = context.dropout(split_batch(y), self.config.dropout)
-        return y.astype(jnp.float32), cache and (past, state)
+        self,
+        weights: SublayerWeights,
+        x: Activations,
+        cache: SublayerCache | None,
+        context: Context,
+    ) -> tuple[Activations, SublayerCache | None]:
+        (past, state), dtype = cache or (None, None), self.spec.precision.dtype
+        u = standardise(x, self.spec.norm)
+        if weights.conv is None:
+            u = scale_and_shift(weights.norm, u).astype(dtype)
+        else:
+            u, past = causal_conv(weights.conv, u, past, dtype, weights.norm)
+        y, state = self.mixer(weights.mixer, u, state, context)
+        y = context.dropout(split_batch(y), self.spec.dropout)
+        return y.astype(jnp.float32), cache and SublayerCache(past, state)
 
-    def init_cache(self, batch: int, length: int) -> Any:
-        dtype, conv = activation_type(self.config), self.config.conv
+    def init_cache(self, batch: int, length: int) -> SublayerCache | None:
+        dtype, conv = self.spec.precision.dtype, self.spec.conv
         state = self.mixer.init_cache(batch, length, dtype)
-        past = jnp.zeros((batch, conv - 1, self.config.width), dtype) if conv else None
-        return None if state is None else (past, state)
+        past = jnp.zeros((batch, conv - 1, self.spec.norm.width), dtype) if conv else None
+        return None if state is None else SublayerCache(past, state)
+
+    def flops(self, batch: int, length: int) -> int:
+        per_token = self.mixer.flops(length) + 2 * self.spec.conv * self.spec.norm.width
+        sources = (*self.sources.values(), *self.adapters.values())
+        return batch * length * per_token + sum(source.flops() for source in sources)
 
 
 class Block(nnx.Module):
     """The function that is applied at every depth. It returns what to add to its input."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.parallel = config.block == "parallel"
-        self.slots = ("first", "second")[: len(config.mixers)]
-        modulated = config.sharing == "gated" and config.modulation != "none"
-        for slot, mixer in zip(self.slots, config.mixers, strict=True):
-            setattr(
-                self, slot, Sublayer(config, mixer, modulated and config.modulate in ("both", slot))
-            )
+    def __init__(self, spec: BlockSpec, loops: int, updates: int) -> None:
+        """`updates` is how many of its outputs the depth rule adds up."""
+        self.parallel, self.slots = spec.parallel, SLOTS[: len(spec.mixers)]
+        for slot, mixer in zip(self.slots, spec.mixers, strict=True):
+            setattr(self, slot, Sublayer(spec, slot, mixer, loops, updates))
 
     @property
     def sublayers(self) -> dict[str, Sublayer]:
         return {slot: getattr(self, slot) for slot in self.slots}
 
-    def precompute(self, times: np.ndarray) -> Any:
+    def precompute(self, times: np.ndarray) -> Rows:
         return {slot: part.precompute(times) for slot, part in self.sublayers.items()}
 
-    def assemble(self, row: Any) -> BlockWeights:
-        return {slot: part.assemble(row[slot]) for slot, part in self.sublayers.items()}
+    def assemble(self, row: Rows, join: bool = False) -> BlockWeights:
+        """With `join`, also each `Group.joined`'s matrices side by side."""
+        return {slot: part.assemble(row[slot], join) for slot, part in self.sublayers.items()}
 
     def at(self, t: float) -> BlockWeights:
         """Plain tensors at depth t, for each mixer."""
         return self.assemble(jax.tree.map(lambda x: x[0], self.precompute(np.array([t]))))
 
     def __call__(
-        self, weights: BlockWeights, x: jax.Array, cache: Any, context: Context
-    ) -> tuple[jax.Array, Any]:
+        self, weights: BlockWeights, x: Activations, cache: Cache, context: Context
+    ) -> tuple[Activations, Cache]:
         change, caches = jnp.zeros_like(x), {}
         for i, (slot, part) in enumerate(self.sublayers.items()):
             own = context.child(i)
             seen = x if self.parallel else x + change
             y, caches[slot] = part(weights[slot], seen, cache and cache[slot], own)
             change += y
-            context.notes.update({f"{slot}/{name}": v for name, v in own.notes.items()})
+            context.aux.update({f"{slot}/{name}": value for name, value in own.aux.items()})
         return change, cache and caches
 
-    def init_cache(self, batch: int, length: int) -> Any:
+    def init_cache(self, batch: int, length: int) -> Cache:
         caches = {slot: part.init_cache(batch, length) for slot, part in self.sublayers.items()}
         return None if any(cache is None for cache in caches.values()) else caches
 
     def flops(self, batch: int, length: int) -> int:
         """Forward FLOPs of one application, with the making of its weights."""
-        return sum(
-            batch * length * (part.mixer.flops(length) + 2 * part.config.conv * part.config.width)
-            + sum(source.flops() for source in (*part.sources.values(), *part.adapters.values()))
-            for part in self.sublayers.values()
-        )
+        return sum(part.flops(batch, length) for part in self.sublayers.values())

@@ -14,7 +14,8 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 
 def _name(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
+    """The stored name. A depth rule's parameters are named as its segment's own."""
+    return ".".join(str(key) for i, key in enumerate(path) if (i, key) != (1, "rule"))
 
 
 def declared(model: nnx.Module) -> dict[str, Tensor]:

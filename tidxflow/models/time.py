@@ -1,7 +1,6 @@
 """Encodings of the depth time t, and the small networks that read them."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from flax import nnx
 
 from .tensors import Tensor, normal
 
+Time = float | np.ndarray | jax.Array  # One t in [0, 1], or a row of them.
 FEATURES = 65
 EMBEDDING = 64
 _PUBLISHED_RATES = 1000.0 * 10000.0 ** (-np.arange(32) / 32)
@@ -17,7 +17,7 @@ _SMOOTH_RATES = 3 * np.pi * np.arange(1, 33) / 32  # Slow enough for four layers
 _KNOTS = 9
 
 
-def layer_index(t: Any, depth: int) -> jax.Array:
+def layer_index(t: Time, depth: int) -> jax.Array:
     """The layer, from 0, whose interval ((l-1)/L, l/L] holds t."""
     return jnp.clip(jnp.ceil(jnp.asarray(t) * depth - 1e-3) - 1, 0, depth - 1).astype(jnp.int32)
 
@@ -30,7 +30,7 @@ class TimeFeatures(nnx.Module):
         if kind == "learned":
             self.knots = Tensor((_KNOTS, FEATURES), normal(math.sqrt(0.5))).param()
 
-    def __call__(self, t: Any) -> jax.Array:
+    def __call__(self, t: Time) -> jax.Array:
         t = jnp.asarray(t, jnp.float32)[..., None]
         if self.kind == "learned":  # Linear between the knots, so that any real t has a value.
             return (
@@ -60,6 +60,6 @@ class TimeNetwork(nnx.Module):
         self.hidden = Dense(FEATURES, hidden) if hidden else None
         self.output = Dense(hidden or FEATURES, outputs, scale)
 
-    def __call__(self, t: Any) -> jax.Array:
+    def __call__(self, t: Time) -> jax.Array:
         x = self.features(t)
         return self.output(jax.nn.silu(self.hidden(x)) if self.hidden else x)

@@ -8,6 +8,8 @@ import os
 import signal
 import sys
 
+from ..process import visible_gpus
+
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -17,6 +19,20 @@ def share(slot: int, jobs: int) -> list[int]:
         return list(range(os.cpu_count() or 1))
     cores = sorted(os.sched_getaffinity(0))
     return cores[slot::jobs] or cores
+
+
+def cards(slot: int, jobs: int) -> dict[str, str]:
+    """The environment that gives the run in `slot` GPUs of its own, or its share of one."""
+    gpus = visible_gpus() if jobs > 1 else []
+    if not gpus:
+        return {}
+    each = max(len(gpus) // jobs, 1)  # As many for all, so that their times compare.
+    first = slot * each % len(gpus)
+    own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + each])}
+    if (sharing := -(-jobs // len(gpus))) > 1:  # jax would take three quarters for each.
+        whole = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
+        own["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{whole / sharing:.3f}"
+    return own
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from ..config.schema import FIELDS
 from ..errors import UserError
+from ..options import about
 from ..workdir import Workdir
 from ..workdir.record import FORMAT_VERSION, check_version
 from ..workdir.storage import as_path, to_json, write_whole
@@ -54,7 +55,7 @@ def describe_run(folder: Workdir, variant: str, seed: int, status: str) -> Row:
         ],
     }
     if summary and status == "ok":
-        row |= {key: summary[key] for key in _FROM_SUMMARY}
+        row |= {key: summary.get(key) for key in _FROM_SUMMARY}
         row["flops"] = summary["flops_per_step"] * summary["step"]
         try:
             row["floors"] = floors(config, corpus["fingerprint"])
@@ -109,11 +110,11 @@ def gather_runs(root: Any) -> list[Row]:
     rows: dict[tuple[str, int], Row] = {}
     for (folder, record), own in zip(runs, settings, strict=True):
         same_model = [other for other in settings if other["model.name"] == own["model.name"]]
-        telling = [
+        distinguishing = [
             key for key in own if _tells_apart(key) and any(o[key] != own[key] for o in same_model)
         ]
         name = " ".join(
-            [own["model.name"], *(f"{key.split('.')[-1]}={own[key]}" for key in telling)]
+            [own["model.name"], *(f"{key.split('.')[-1]}={own[key]}" for key in distinguishing)]
         )
         if (name, record.config.seed) in rows:
             raise UserError(
@@ -125,5 +126,7 @@ def gather_runs(root: Any) -> list[Row]:
 
 
 def _tells_apart(key: str) -> bool:
-    free = key in FIELDS and FIELDS[key].metadata["free"]
-    return key in ("train.steps", "data.tokenizer", "model.dtype") or not (free or key == "seed")
+    may_change = key in FIELDS and about(FIELDS[key]).may_change
+    return key in ("train.steps", "data.tokenizer", "model.dtype") or not (
+        may_change or key == "seed"
+    )

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from ..data import prepare
 from ..errors import RunError, UserError
-from ..process import child_environment
+from ..process import child_environment, uses_tpu
 from ..workdir import Workdir
 from ..workdir.lock import lock
 from ..workdir.storage import as_path, is_remote
@@ -41,7 +41,8 @@ def _start(task: Task, slot: int, jobs: int) -> subprocess.Popen[bytes]:
     with (task.workdir / LOG_FILE).open("ab") as output:
         output.write(_ATTEMPT.encode())
         output.flush()
-        return subprocess.Popen(command, stdout=output, stderr=output, env=child_environment())
+        environment = child_environment() | confine.cards(slot, jobs)
+        return subprocess.Popen(command, stdout=output, stderr=output, env=environment)
 
 
 def _outcome(task: Task, status: int) -> tuple[str, str | None]:
@@ -69,17 +70,17 @@ def _run_here(tasks: list[Task], jobs: int) -> None:
 
     try:
         while waiting or running:
-            free = set(range(jobs)) - running.keys()
+            open_slots = set(range(jobs)) - running.keys()
             if (
                 waiting
-                and free
+                and open_slots
                 and all(task.phase == waiting[0].phase for task, _ in running.values())
             ):
                 task = waiting.popleft()
                 try:
-                    running[min(free)] = task, _start(task, min(free), jobs)
+                    running[min(open_slots)] = task, _start(task, min(open_slots), jobs)
                 except UserError as error:
-                    finish(task, min(free), "failed", str(error))
+                    finish(task, min(open_slots), "failed", str(error))
                 continue
             time.sleep(0.1)
             for slot, (task, child) in list(running.items()):
@@ -130,6 +131,7 @@ def _score_test(tasks: list[Task]) -> None:
                 log.warning("%s: not scored on the test split, as its workdir is not here", task)
                 continue
             command = [*COMMAND, "eval", f"--workdir={task.workdir}", "--split=test"]
+            command.append("--trust_code")  # The study's file names its parts.
             done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
             if done.returncode:
                 raise RunError(f"{task}: {done.stderr.strip()[-500:].removeprefix('Error: ')}")
@@ -151,6 +153,8 @@ def run_study(
         raise UserError("A study needs a folder on a file system, not object storage.")
     if slurm + (task is not None) + (jobs > 1) > 1:
         raise UserError("Give only one of --jobs, --slurm and --task.")
+    if jobs > 1 and uses_tpu():
+        raise UserError("One process holds all of a TPU host's chips: drop --jobs.")
     if slurm and test:
         raise UserError("Run --test without --slurm, once the jobs have finished.")
     root = Path(as_path(workdir))

@@ -1,5 +1,7 @@
 """A study's runs: which there are, which are done, and how one is started and recorded."""
 
+import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -9,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
-from ..config.schema import FIELDS
+from ..config.schema import FIELDS, REVISED, checked
 from ..errors import UserError
+from ..options import about
 from ..workdir import Workdir
 from .definition import Study, Variant
 from .rows import RUNS_FILE, SEARCH_FILE, Row, describe_run, read_runs, store
@@ -49,20 +52,35 @@ class Task:
     def table(self) -> Path:
         return self.root / (SEARCH_FILE if self.factor else RUNS_FILE)
 
-    @property
-    def fingerprint(self) -> str:
-        """Changes with any setting that the result depends on. New keys at their default do not."""
+    def _fingerprint(self, more: dict[str, Any]) -> str:
         source = {"train.init_from": self.variant.init_from} if self.variant.init_from else {}
-        flat, blank = self.variant.config(source).flat(), Config().flat()
+        flat, blank = self.variant.config(source | more).flat(), Config().flat()
         kept = ("data.", "train.steps", "train.init_from")
-        telling = {
-            k: v for k, v in flat.items() if k.startswith(kept) or not FIELDS[k].metadata["free"]
-        }
+        decisive = {k for k in flat if k.startswith(kept) or not about(FIELDS[k]).may_change}
         content = [
-            {k: v for k, v in telling.items() if v != blank[k]},
+            {k: flat[k] for k in decisive if flat[k] != blank[k]},
             [] if self.factor else self.study.search,
         ]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+    @functools.cached_property
+    def kept_defaults(self) -> dict[str, Any]:
+        """A variant that began before a default was revised goes on as it began."""
+        old = {key: FIELDS[key].default for key in REVISED if key not in self.variant.settings}
+        if self._fingerprint(old) == self._fingerprint({}):
+            return {}
+        for factor in (None, *self.study.search[:1]):
+            task = dataclasses.replace(self, factor=factor)
+            if task._fingerprint(old) in {
+                r.get("config_fingerprint") for r in read_runs(task.table)
+            }:
+                return old
+        return {}
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any setting that the result depends on. New keys at their default do not."""
+        return self._fingerprint(self.kept_defaults)
 
     def row(self) -> Row | None:
         key = (self.variant.name, self.seed, self.factor)
@@ -108,7 +126,7 @@ class Task:
         return best["learning_rate"]
 
     def command(self) -> list[str]:
-        settings: dict[str, Any] = self.variant.settings | {"seed": self.seed}
+        settings: dict[str, Any] = self.variant.settings | self.kept_defaults | {"seed": self.seed}
         if self.study.search:
             settings["optimizer.learning_rate"] = self._learning_rate()
         if self.variant.init_from:
@@ -118,7 +136,7 @@ class Task:
             if not Workdir(source.workdir).summary():
                 raise UserError(f"it starts from {source}, which has not finished")
             settings["train.init_from"] = source.workdir
-        flags = [f"--config.{key}={value}" for key, value in settings.items()]
+        flags = [f"--config.{key}={checked(key, value)}" for key, value in settings.items()]
         return [*COMMAND, f"--config={self.variant.spec}", f"--workdir={self.workdir}", *flags]
 
     def record(self, status: str, error: str | None, cores: int) -> Row:

@@ -1,22 +1,27 @@
 """The `eval` job: scores one checkpoint, or follows a live run."""
 
 import contextlib
+import json
 import logging
 import time
 from typing import Any
 
-from ..config import resolve
+from etils import epath
+
+from ..config import build_model, resolve
 from ..config.schema import checked
 from ..data import Split, prepare
 from ..errors import UserError
 from ..inference.scoring import Scorer
 from ..inference.trained import checkpoint_params, load, local_config
-from ..models import LanguageModel, parameters
+from ..models import parameters
 from ..workdir import Workdir
 from ..workdir.lock import is_locked
+from ..workdir.storage import misfit, to_json, write_whole
 from .writers import TensorBoardWriter
 
 log = logging.getLogger(__name__)
+_PROGRESS_FILE = "progress.json"
 _POLL_SECONDS = 0.5
 _START_SECONDS = 60.0  # For a trainer that was launched at the same time to begin.
 _RESTART_SECONDS = 15.0  # The same, for one that resumes.
@@ -47,8 +52,9 @@ def evaluate(
     stride: int = 0,
     depth: int | None = None,
     data: dict[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
-    trained = load(workdir, step, depth=depth)
+    trained = load(workdir, step, depth=depth, trust_code=trust_code)
     tokens = _choose_split(Workdir(workdir), split, data or {})
     scores = Scorer(trained.model, trained.config).evaluate(
         parameters(trained.model), tokens, stride
@@ -64,22 +70,36 @@ def _wait_for_run(folder: Workdir) -> None:
         time.sleep(_POLL_SECONDS)
 
 
+def _continued_step(output: epath.Path, settings: dict[str, Any], kept: list[int]) -> int:
+    """The step after which to score. TensorBoard drops what it has of later steps."""
+    try:
+        earlier = json.loads((output / _PROGRESS_FILE).read_bytes())
+    except (FileNotFoundError, ValueError):  # Only the kept checkpoints can be scored again.
+        return min(kept, default=1) - 1
+    if misfit(earlier, {"step": int}) or earlier.get("settings") != settings:
+        return 0
+    return min(earlier["step"], max(kept, default=1) - 1)  # The latest gives the result.
+
+
 def watch(
     workdir: Any,
     split: str = "validation",
     stride: int = 0,
     depth: int | None = None,
     data: dict[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Scores each checkpoint that is still kept when its turn comes, until the trainer is gone."""
     folder = Workdir(workdir)
     _wait_for_run(folder)
-    record = folder.record()
+    record = folder.trusted_record(trust_code, "model.")
     config, tokens = local_config(record, depth), _choose_split(folder, split, data or {})
-    model = LanguageModel(config.model, record.corpus["vocabulary"])
-    scorer, seen, result = Scorer(model, config), 0, None
+    model = build_model(config.model, record.corpus["vocabulary"])
+    scorer, result, output = Scorer(model, config), None, folder.path / f"eval_{split}"
+    settings = {"stride": stride, "depth": depth, "data": data or {}}
+    seen = _continued_step(output, settings, folder.checkpoints.steps())
     patience = time.monotonic() + _RESTART_SECONDS
-    with contextlib.closing(TensorBoardWriter(folder.path / f"eval_{split}", 0)) as writer:
+    with contextlib.closing(TensorBoardWriter(output, seen + 1)) as writer:
         while True:
             alive = is_locked(folder.path)  # Before the listing, so that the last step is in it.
             patience = 0 if alive or folder.summary() else patience
@@ -102,6 +122,7 @@ def watch(
                 step, {f"eval/{k}": v for k, v in scores.items() if isinstance(v, float)}
             )
             writer.flush()
+            write_whole(output / _PROGRESS_FILE, to_json({"step": step, "settings": settings}))
             log.info("step %d  %s loss %.4f", step, split, scores["loss"])
             result = {"step": step, "split": split} | scores
     if result is None:

@@ -1,29 +1,37 @@
 """The `train` job: checks, sets up or resumes, runs the loop, and scores the result."""
 
 import contextlib
+import functools
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh
 
-from ..config import Config, resolve
+from ..config import Config, build_model, resolve
 from ..config.rules import check
-from ..data import Dataset, prepare
+from ..config.schema import REVISED
+from ..data import Dataset, Tokenizer, prepare
+from ..data.batches import TrainingBatches
 from ..errors import UserError
+from ..hardware import check_backend
 from ..kernels import resolve_backend
-from ..models import LanguageModel, count_parameters
-from ..sharding import make_mesh
+from ..models import count_parameters
+from ..plugins import source_checksum
 from ..workdir import Record, Workdir
 from ..workdir.lock import lock, refuse_if_locked
 from ..workdir.storage import to_json, write_whole
-from . import hardware
+from . import hooks, memory
 from .loop import run_loop
+from .mesh import make_mesh
 from .monitor import Monitor
-from .step import State, TrainStep
+from .probe import refuse_if_not_causal
+from .program import Program
+from .step import State
 from .transfer import inherited_settings, starting_values
 
 log = logging.getLogger(__name__)
@@ -46,8 +54,7 @@ def _on_first_host(function: Callable[[], Any]) -> Any:
     return outcome["result"]
 
 
-def _introduce(program: TrainStep, dataset: Dataset) -> None:
-    config, mesh = program.config, program.mesh
+def _introduce(config: Config, mesh: Mesh, dataset: Dataset) -> None:
     m, tokens = config.model, len(dataset.splits["train"].tokens)
     log.info(
         "Corpus: %s, %s training tokens (%s tokenizer)",
@@ -60,7 +67,7 @@ def _introduce(program: TrainStep, dataset: Dataset) -> None:
         m.name,
         m.width,
         m.depth,
-        f"{count_parameters(program.model):,}",
+        f"{count_parameters(build_model(m, dataset.tokenizer.vocab_size)):,}",
     )
     shape = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     log.info("Devices: %d × %s (%s)", mesh.size, mesh.devices.flat[0].device_kind, shape)
@@ -72,92 +79,139 @@ def _introduce(program: TrainStep, dataset: Dataset) -> None:
         )
 
 
-def _summarise(
-    program: TrainStep, monitor: Monitor, state: State, info: dict[str, Any]
-) -> dict[str, Any]:
+def _summarise(program: Program, scores: dict[str, Any], step_seconds: float) -> dict[str, Any]:
     config = program.config
-    log.info("Scoring the whole validation split.")
-    scores = monitor.scorer.evaluate(state.params, monitor.dataset.splits["validation"])
     batch, length = config.train.batch_size, config.data.seq_len
     return {
         "step": config.train.steps,
         "parameters": count_parameters(program.model),
         **scores,
-        "step_ms": 1000 * info["step_seconds"],
-        "tokens_per_second": batch * length / info["step_seconds"],
+        "step_ms": 1000 * step_seconds,
+        "tokens_per_second": batch * length / step_seconds,
         "flops_per_step": program.model.training_flops(batch, length),
         "device": program.mesh.devices.flat[0].device_kind,
+        "memory_bytes": memory.program_memory(program).total,
     }
 
 
 def _train_from(
-    start: int, program: TrainStep, dataset: Dataset, folder: Workdir, profile: bool
-) -> Any:
+    start: int,
+    program: Program,
+    dataset: Dataset,
+    folder: Workdir,
+    starting: Callable[[], Any],
+    callbacks: Sequence[hooks.Callback],
+    profile: bool,
+) -> dict[str, Any]:
     config, checkpoints = program.config, folder.checkpoints
     if start:
         log.info("Resuming from step %d.", start)
         state = State(**checkpoints.restore(start, **program.abstract_state._asdict()))
     else:
-        state = program.initial_state(starting_values(config, program.model, dataset.tokenizer))
-    compiled = program.lower().compile()
-    hardware.check_program(config, compiled, program.mesh)
+        state = program.initial_state(starting())
+    program.compile_for_run(start)
     best = _on_first_host(lambda: checkpoints.info(checkpoints.best() or 0).get("eval_loss"))
-    with contextlib.closing(Monitor(program, dataset, folder, start)) as monitor:
+    with contextlib.ExitStack() as stack:
+
+        def opened(resource: Any) -> Any:
+            return stack.enter_context(contextlib.closing(resource))
+
+        writer = opened(hooks.open_writer(config, folder, start))
+        monitor = opened(Monitor(program, dataset.splits["train"].stats))
+        evaluation = hooks.Evaluation(program, dataset, writer)
         monitor.warm_up(state.params)
-        try:
-            state = run_loop(program, compiled, state, monitor, folder, best, profile)
-        finally:
-            checkpoints.wait()
-    summary = _summarise(
-        program, monitor, state, _on_first_host(lambda: checkpoints.info(config.train.steps))
-    )
-    summary["memory_bytes"] = sum(hardware.program_memory(compiled))
+        evaluation.warm_up(state.params)
+        saving = opened(hooks.Checkpointing(config, folder, evaluation, writer, best))
+        around = [
+            evaluation,
+            hooks.Callbacks([writer.write_scalars, *callbacks]),
+            opened(hooks.Progress(start, config.train.steps)),
+            *([opened(hooks.Profile(folder))] if profile else []),
+            saving,
+        ]
+        batches = TrainingBatches(dataset.splits["train"], config).stream(start, program.own_rows)
+        state = run_loop(program, state, start, opened(batches), monitor, around, saving.requests)
+    log.info("Scoring the whole validation split.")
+    scores = evaluation.scorer.evaluate(state.params, dataset.splits["validation"])
+    info = _on_first_host(lambda: checkpoints.info(config.train.steps))
+    summary = _summarise(program, scores, info["step_seconds"])
     _on_first_host(lambda: write_whole(folder.summary_file, to_json(summary, indent=2)))
     return summary
 
 
-def train(config: Any, workdir: Any, *, profile: bool = False) -> dict[str, Any]:
+def _settle(
+    config: Config, folder: Workdir, trust_code: bool
+) -> tuple[Config, dict[str, Any], Tokenizer | None]:
+    """Adds what the run that is resumed, or `train.init_from`, decides; and any such tokenizer."""
+    stored = folder.record() if folder.has_record() else None
+    if not (stored and folder.checkpoints.steps()):
+        inherited = inherited_settings(config, trust_code)
+        return config.updated(inherited), inherited, None
+    for name in config.plugins():
+        if stored.checksums.get(name) not in (None, source_checksum(name)):
+            log.warning("The source of %s has changed since the run began or last resumed.", name)
+    kept = {key: stored.config.flat()[key] for key in REVISED if key not in config.given}
+    inherited = stored.inherited if config.train.init_from else {}  # The source may be gone.
+    tokenizer = folder.tokenizer() if "data.tokenizer" in inherited else None
+    return config.updated(kept | inherited), inherited, tokenizer
+
+
+def train(
+    config: Any,
+    workdir: Any,
+    *,
+    profile: bool = False,
+    callbacks: Sequence[hooks.Callback] = (),
+    trust_code: bool = False,
+) -> dict[str, Any]:
     """Trains, or resumes the run that `workdir` holds, and returns its summary.
 
     Args:
-        config: From `get_config` or `make_config`.
+        config: From `get_config` or `make_config`; or None, for the settings that the run stored.
         workdir: A folder, or a `gs://` address.
         profile: Whether to trace the first steps for TensorBoard.
+        callbacks: Each is called with the step and its row of metrics, at every logged step.
+        trust_code: Whether a stored config may have any code imported. See `load`.
 
     Raises:
         UserError: For a mistake in the settings or the data.
         RunError: If the loss diverges or a checkpoint cannot be saved.
     """
-    config = config if isinstance(config, Config) else resolve(config)
     folder = Workdir(workdir)
+    if not all(map(callable, callbacks)):
+        raise UserError("Each of callbacks must be a function of the step and its metrics.")
+    if config is None:
+        config = folder.trusted_record(trust_code).config
+    config = config if isinstance(config, Config) else resolve(config)
     mesh = make_mesh(config)
-    hardware.check_backend(config)
+    check_backend(config.model.backend)
     _on_first_host(lambda: refuse_if_locked(folder.path))
-    stored = folder.record() if folder.has_record() else None
-    if stored and config.train.init_from and folder.checkpoints.steps():
-        inherited, tokenizer = stored.inherited, folder.tokenizer()  # The source may be gone.
-        tokenizer = tokenizer if "data.tokenizer" in inherited else None  # type: ignore[assignment]
-    else:
-        inherited, tokenizer = inherited_settings(config), None
-    config = config.updated(inherited)
+    config, inherited, tokenizer = _settle(config, folder, trust_code)
     check(config)
+    memory.check_estimate(config, 1, mesh)
+    if config.plugins("model."):
+        refuse_if_not_causal(config)
 
-    hardware.check_estimate(config, LanguageModel(config.model, 1), mesh)
     dataset = prepare(config.data, tokenizer)
     dataset.check_length(config.data.seq_len)
-    model = LanguageModel(config.model, dataset.tokenizer.vocab_size)
-    hardware.check_estimate(config, model, mesh)
-    program = TrainStep(config, model, mesh)
-    _introduce(program, dataset)
+    vocab_size = dataset.tokenizer.vocab_size
+    memory.check_estimate(config, vocab_size, mesh)
+    _introduce(config, mesh, dataset)
+    checksums = {name: source_checksum(name) for name in config.plugins()}
+    record = Record(config, dataset.describe(), inherited, checksums=checksums)
 
     with contextlib.ExitStack() as held:
 
-        def begin() -> Any:
+        def begin() -> tuple[int, dict[str, Any] | None]:
             held.enter_context(lock(folder.path))
-            start = folder.begin(Record(config, dataset.describe(), inherited), dataset)
-            return start, folder.summary()
+            return folder.begin(record, dataset), folder.summary()
 
         start, summary = _on_first_host(begin)
         if summary:
             log.info("The run has finished. Raise train.steps to extend it.")
-        return summary or _train_from(start, program, dataset, folder, profile)
+            return summary
+        program = memory.fitting_program(config, vocab_size, mesh)
+        starting = functools.partial(
+            starting_values, config, program.model, dataset.tokenizer, trust_code
+        )
+        return _train_from(start, program, dataset, folder, starting, callbacks, profile)

@@ -1,42 +1,40 @@
-"""What a run reports about itself: progress, metrics, evaluations and samples."""
+"""Turns each dispatch into a report: its metrics, its weights' statistics and its true time."""
 
-import logging
+import collections
+import concurrent.futures
 import math
 import statistics
-import sys
 import time
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
-from ..data import Dataset
 from ..errors import DivergedError
-from ..inference.generation import Generator, Sampling
-from ..inference.scoring import Scorer, loss_figures, on_mesh
+from ..hardware import peak_flops
+from ..inference.scoring import loss_figures
 from ..models import LanguageModel, Params, with_parameters
-from ..models.sources import Gated
-from ..workdir import Workdir
-from .hardware import peak_flops
-from .step import TrainStep
-from .writers import JsonLinesWriter, MultiWriter, TensorBoardWriter
+from ..models.sources.gated import Gated, Gates
+from ..sharding import on_mesh
+from .program import Outcome, Program, Requests
+from .step import Metrics, State
 
-log = logging.getLogger(__name__)
+Row = dict[str, float]
+_TIMED_STEPS = 10_000  # The latest, of which the median is taken.
 
 
-def gate_values(model: LanguageModel, times: np.ndarray) -> dict[str, jax.Array]:
-    """Each gate, as [times, channels]."""
+def gate_values(model: LanguageModel, times: np.ndarray) -> dict[str, Gates]:
     return {
         f"{slot}_{name}": source.precompute(times)
-        for slot, sublayer in model.stages["core"].block.sublayers.items()
+        for slot, sublayer in model.segments["core"].block.sublayers.items()
         for name, source in sublayer.sources.items()
         if isinstance(source, Gated)
     }
 
 
-def _weight_statistics(model: LanguageModel, params: Params) -> dict[str, jax.Array]:
+def _weight_statistics(model: LanguageModel, params: Params) -> Metrics:
     squares = {name: jnp.sum(x * x) for name, x in params.items()}
     found = {"train/weight_norm": jnp.sqrt(sum(squares.values()))}
     for name, total in squares.items():
@@ -46,14 +44,14 @@ def _weight_statistics(model: LanguageModel, params: Params) -> dict[str, jax.Ar
         found[f"weight_norm/{part}"] = jnp.hypot(
             found.get(f"weight_norm/{part}", 0.0), jnp.sqrt(total)
         )
-    depth = model.stages["core"].config.depth
+    depth = model.spec.core.loops
     gates = gate_values(with_parameters(model, params), np.arange(1, depth + 1) / depth)
     for name, gate in gates.items():
         found |= {f"gate_{name}/layer_{i + 1}": mean for i, mean in enumerate(gate.mean(1))}
     return found
 
 
-def _diverged(step: int) -> DivergedError:
+def diverged(step: int) -> DivergedError:
     return DivergedError(
         f"The loss or the weights became NaN or infinite at step {step}. Earlier checkpoints are "
         "kept.\nTry a lower optimizer.learning_rate, a longer optimizer.warmup or "
@@ -61,119 +59,92 @@ def _diverged(step: int) -> DivergedError:
     )
 
 
-class Monitor:
-    """Every host computes the figures; only the first writes them."""
+class Dispatch(NamedTuple):
+    """One that the device may still be running."""
 
-    def __init__(self, program: TrainStep, dataset: Dataset, workdir: Workdir, start: int) -> None:
-        config, model, mesh = program.config, program.model, program.mesh
-        self.config, self.dataset, self.start = config, dataset, start
-        self.scorer = Scorer(model, config, mesh)
-        self._generator = Generator(model, config.data.seq_len, mesh, chunk=1)
-        self._statistics = on_mesh(lambda params: _weight_statistics(model, params), mesh)
+    step: int  # Its last.
+    steps: int
+    outcome: Outcome
+    weights: Metrics
+    finished_at: concurrent.futures.Future[float]
+
+
+@dataclass
+class Report:
+    """What hooks are given. An earlier hook may add to `row`."""
+
+    step: int
+    steps: int
+    loss: float
+    row: Row  # What to log; empty between logged steps.
+    weights: Row
+    requests: Requests
+    step_seconds: float
+    state: State | None  # Only if a hook asked for it.
+
+
+class Monitor:
+    def __init__(self, program: Program, stats: dict[str, Any]) -> None:
+        """`stats` are those of the training split."""
+        config, model = program.config, program.model
+        self._config, self._stats = config, stats
+        self._statistics = on_mesh(lambda params: _weight_statistics(model, params), program.mesh)
         self._flops = model.training_flops(config.train.batch_size, config.data.seq_len)
-        self._peak = peak_flops(mesh)
-        self._seconds: list[float] = []
-        self._leads = jax.process_index() == 0
-        writers = []
-        if self._leads:
-            writers = [
-                JsonLinesWriter(workdir.metrics_file),
-                TensorBoardWriter(workdir.path, start + 1),
-            ]
-        self.writer = MultiWriter(writers)
-        self.writer.write_hparams(config.flat())
-        self._bar: Any = None
+        self._peak = peak_flops(program.mesh)
+        self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
+        # The loop is busy with the next dispatch when one ends, so another thread reads the time.
+        self._timer = concurrent.futures.ThreadPoolExecutor(1)
 
     def warm_up(self, params: Params) -> None:
-        """Compiles everything that the loop will call, so that a fault shows before it."""
-        self._statistics(params)
-        self.scorer.evaluate(params, self.dataset.splits["validation"], limit=1)
-        self._sample(params, min(self.config.train.sample_tokens, 2))
-        visible = self._leads and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-        self._bar = tqdm(
-            total=self.config.train.steps, initial=self.start, unit="step", disable=not visible
-        )
-        self._began = self._clock = self._printed = time.perf_counter()
-
-    def _sample(self, params: Params, count: int) -> str:
-        sampling = Sampling(count, seed=self.config.seed)
-        return (
-            "".join(self._generator.text(params, self.dataset.tokenizer, "", sampling))
-            if count
-            else ""
-        )
-
-    def is_due(self, step: int, every: int) -> bool:
-        return step % every == 0 or step == self.config.train.steps
+        jax.block_until_ready(self._statistics(params))
 
     def restart_clock(self) -> None:
         self._clock = time.perf_counter()
 
-    @property
-    def step_seconds(self) -> float | None:
-        return statistics.median(self._seconds) if self._seconds else None
+    def _is_logged(self, step: int) -> bool:
+        train = self._config.train
+        return 0 in (step % train.log_every, step % train.eval_every, step - train.steps)
 
-    def weights(self, step: int, params: Params) -> dict[str, Any]:
-        """Starts computing the weights' statistics, if this step will need them."""
-        train = self.config.train
-        periods = (train.log_every, train.eval_every, self.config.checkpoint.every)
-        return self._statistics(params) if any(self.is_due(step, n) for n in periods) else {}
+    def watch(self, step: int, count: int, outcome: Outcome, params: Params) -> Dispatch:
+        def wait() -> float:
+            jax.block_until_ready(outcome)
+            return time.perf_counter()
 
-    def report(
-        self, metrics: Any, weights: Any, count: int, params: Params | None = None
-    ) -> dict[str, Any]:
-        """Waits for a step and logs its row, with an evaluation if `params` are given."""
-        metrics, weights = jax.tree.map(lambda x: x.item(), jax.device_get((metrics, weights)))
-        step, stop, finite = (metrics.pop(key) for key in ("step", "stop", "finite"))
-        if not (finite and math.isfinite(weights.get("train/weight_norm", 0))):
-            raise _diverged(step)
-        self._seconds.append((time.perf_counter() - self._clock) / count)
-        row: dict[str, Any] = {}
-        if params is not None or self.is_due(step, self.config.train.log_every):
-            row = self._training_row(metrics) | {"train/weight_norm": weights["train/weight_norm"]}
-            if params is not None:
-                row |= self._evaluate(step, params) | weights
-            self.writer.write_scalars(step, row)
-        self._show(step, count, metrics["loss"], row)
-        self.restart_clock()
-        return row | {"stop": stop}
+        finished_at = self._timer.submit(wait)
+        weights = self._statistics(params) if self._is_logged(step) else {}
+        return Dispatch(step, count, outcome, weights, finished_at)
 
-    def _training_row(self, metrics: dict[str, float]) -> dict[str, float]:
-        train = self.config.train
-        seconds = statistics.median(self._seconds[-train.log_every :])
-        figures = loss_figures(metrics["loss"], self.dataset.splits["train"].stats)
+    def report(self, dispatch: Dispatch, state: State | None) -> Report:
+        """Waits for the dispatch."""
+        step, count, outcome, weights, finished_at = dispatch
+        self._seconds.extend([(finished_at.result() - self._clock) / count] * count)
+        self._clock = finished_at.result()
+        weights = self._statistics(state.params) if state and not weights else weights
+        (metrics, is_finite, requests), weights = jax.tree.map(
+            lambda x: x.tolist(), jax.device_get((outcome, weights))
+        )
+        if not all(is_finite):
+            raise diverged(step - count + 1 + is_finite.index(False))
+        if not math.isfinite(weights.get("train/weight_norm", 0)):
+            raise diverged(step)
+        row = self._training_row(metrics, weights) if self._is_logged(step) else {}
+        seconds = statistics.median(self._seconds) if state else self._seconds[-1]
+        return Report(
+            step, count, metrics["loss"], row, weights, Requests(*requests), seconds, state
+        )
+
+    def _training_row(self, metrics: Row, weights: Row) -> Row:
+        train = self._config.train
+        seconds = statistics.median(list(self._seconds)[-train.log_every :])
+        figures = loss_figures(metrics["loss"], self._stats)
         row = {name.removeprefix("core/"): value for name, value in metrics.items()}
         if "core/loss" in metrics:
             row["extra_loss"] = metrics["core/loss"]
         row |= {key: figures[key] for key in ("loss", "perplexity", "bits_per_byte")}
-        row["tokens_per_second"] = train.batch_size * self.config.data.seq_len / seconds
+        row["tokens_per_second"] = train.batch_size * self._config.data.seq_len / seconds
         row["flop_utilization"] = self._flops / seconds / self._peak
+        row["weight_norm"] = weights["train/weight_norm"]
         return {f"train/{name}": value for name, value in row.items()}
 
-    def _evaluate(self, step: int, params: Params) -> dict[str, float]:
-        train = self.config.train
-        found = self.scorer.evaluate(
-            params, self.dataset.splits["validation"], limit=train.eval_windows
-        )
-        if not math.isfinite(found["loss"]):
-            raise _diverged(step)
-        if train.sample_tokens:
-            self.writer.write_texts(step, {"sample": self._sample(params, train.sample_tokens)})
-        return {f"eval/{key}": found[key] for key in ("loss", "perplexity", "bits_per_byte")}
-
-    def _show(self, step: int, count: int, loss: float, row: dict[str, float]) -> None:
-        now, steps = time.perf_counter(), self.config.train.steps
-        if "eval/loss" in row:
-            self._bar.set_description(f"eval {row['eval/loss']:.4f}", refresh=False)
-        self._bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
-        self._bar.update(count)
-        if self._bar.disable and row and ("eval/loss" in row or now - self._printed > 2):
-            left = tqdm.format_interval((now - self._began) * (steps - step) / (step - self.start))
-            evaluation = f"  eval loss {row['eval/loss']:.4f}" if "eval/loss" in row else ""
-            log.info("step %d/%d  loss %.4f%s  %s left", step, steps, loss, evaluation, left)
-            self._printed = now
-
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-        self.writer.close()
+        self._timer.shutdown(wait=False)

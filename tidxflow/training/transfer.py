@@ -2,73 +2,66 @@
 
 import dataclasses
 import logging
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from ..config import Config, ModelConfig
+from ..config import Config, ModelConfig, at_depth, at_length
 from ..config.schema import FIELDS
 from ..data import Tokenizer
-from ..data.vocabulary import fixed_tokenizer
 from ..errors import UserError
-from ..inference.huggingface import gpt2_params, gpt2_settings
-from ..inference.trained import at_depth, load
+from ..inference.trained import load
+from ..interop.formats import foreign_source
 from ..models import LanguageModel, declared, initial_values, parameters
+from ..options import about
 from ..workdir import Workdir
 
 log = logging.getLogger(__name__)
-_OWN_KEYS = {
-    "name",
-    "recipe",
-    "dropout",
-    "lora_rank",
-    "ponder_cost",
-    "expansion_cost",
-    "solver_steps",
-    "solver_tolerance",
-}
-_OWN_KEYS |= {key.removeprefix("model.") for key, field in FIELDS.items() if field.metadata["free"]}
 
 
 def _architecture(model: ModelConfig) -> dict[str, Any]:
-    return {f"model.{k}": v for k, v in dataclasses.asdict(model).items() if k not in _OWN_KEYS}
+    values = {
+        f"model.{field.name}": getattr(model, field.name) for field in dataclasses.fields(model)
+    }
+    declarations = {key: about(FIELDS[key]) for key in values}
+    return {k: values[k] for k, a in declarations.items() if a.inherited and not a.may_change}
 
 
-def inherited_settings(config: Config) -> dict[str, Any]:
+def inherited_settings(config: Config, trust_code: bool = False) -> dict[str, Any]:
     """The keys that the source decides. A workdir's other model keys must match already."""
     source = config.train.init_from
     if not source:
         return {}
-    if source.startswith("hf:"):
+    if foreign := foreign_source(source):
+        reader, name = foreign
         if config.model.name != "transformer":
             raise UserError(f"{source} is a plain transformer: use --config=transformer.")
-        settings = _architecture(ModelConfig(**gpt2_settings(source[3:])))
+        settings = _architecture(ModelConfig(**reader.read_settings(name)))
         log.info("The architecture is that of %s, whatever the model keys say.", source)
-        return settings | (
-            {"data.tokenizer": source[3:]} if config.data.tokenizer == "byte" else {}
-        )
+        return settings | ({"data.tokenizer": name} if config.data.tokenizer == "byte" else {})
 
-    theirs = Workdir(source).record().config.model
-    wanted, ours = _architecture(at_depth(theirs, config.model.depth)), _architecture(config.model)
+    theirs = Workdir(source).trusted_record(trust_code, "model.").config.model
+    moved = at_length(at_depth(theirs, config.model.depth), config.data.seq_len)
+    wanted, ours = _architecture(moved), _architecture(config.model)
     if theirs.lora_rank:
-        wanted["model.lora_rank"], ours["model.lora_rank"] = (
-            theirs.lora_rank,
-            config.model.lora_rank,
-        )
-    settings = {"model.max_positions": wanted["model.max_positions"]}
-    if config.model.residual_scale == 1:
-        settings["model.residual_scale"] = wanted["model.residual_scale"]
-    ignored = {"model.max_positions", "model.residual_scale"}
+        wanted["model.lora_rank"] = theirs.lora_rank
+        ours["model.lora_rank"] = config.model.lora_rank
+    # These follow from the source, and from how the depth has changed, unless the user sets them.
+    following = {"model.residual_scale"} - config.given | {"model.max_positions"}
+    ignored = following | {"model.residual_scale"}
     if flags := [
-        f"--config.{k}={v}" for k, v in wanted.items() if v != ours[k] and k not in ignored
+        shlex.quote(f"--config.{k}={v}")
+        for k, v in wanted.items()
+        if v != ours[k] and k not in ignored
     ]:
         raise UserError(
             f"train.init_from={source} is a {theirs.name} of another architecture. To match it, "
             f"use its config and presets, or add:\n  {' '.join(flags)}"
         )
-    return settings
+    return {key: wanted[key] for key in sorted(following)}
 
 
 def _match_rows(table: np.ndarray, old: Tokenizer, new: Tokenizer) -> np.ndarray:
@@ -85,13 +78,15 @@ def _match_rows(table: np.ndarray, old: Tokenizer, new: Tokenizer) -> np.ndarray
     return np.concatenate([table, table.mean(0, keepdims=True)])[rows]
 
 
-def starting_values(config: Config, model: LanguageModel, tokenizer: Tokenizer) -> Iterator[Any]:
+def starting_values(
+    config: Config, model: LanguageModel, tokenizer: Tokenizer, trust_code: bool = False
+) -> Iterator[tuple[str, np.ndarray]]:
     """Each parameter's name and first value."""
-    source, params, old = config.train.init_from, {}, None
-    if source.startswith("hf:"):
-        params, old = gpt2_params(source[3:], config.model), fixed_tokenizer(source[3:])
+    source, params, old = config.train.init_from, dict[str, np.ndarray](), None
+    if foreign := foreign_source(source):
+        params, old = foreign[0].read(foreign[1], model.spec)
     elif source:
-        trained = load(source)
+        trained = load(source, trust_code=trust_code)
         params, old = jax.device_get(parameters(trained.model)), trained.tokenizer
     tensors = declared(model)
     for name, fresh in initial_values(model, config.seed):

@@ -23,8 +23,15 @@ if importlib.util.find_spec("tensorflow") is None:
     sys.modules.setdefault(_stub.__name__, _stub)
 
 from clu.metric_writers import MetricWriter, MultiWriter
+from clu.periodic_actions import PeriodicCallback
 
-__all__ = ["JsonLinesWriter", "MultiWriter", "TensorBoardWriter"]
+__all__ = [
+    "JsonLinesWriter",
+    "MetricWriter",
+    "MultiWriter",
+    "PeriodicCallback",
+    "TensorBoardWriter",
+]
 
 
 class _FileWriter(MetricWriter):
@@ -75,4 +82,5 @@ class TensorBoardWriter(_FileWriter):
             self._event(step=step, summary=text_summary.text_pb(tag, verbatim))
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
-        self._event(step=self._first_step, summary=hparams_summary.hparams_pb(dict(hparams)))
+        plain = {key: str(x) if isinstance(x, dict) else x for key, x in hparams.items()}
+        self._event(step=self._first_step, summary=hparams_summary.hparams_pb(plain))

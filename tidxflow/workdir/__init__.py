@@ -1,4 +1,4 @@
-"""Everything that is stored for a run. docs/runs.md describes the files."""
+"""Everything that is stored for a run. docs/training.md describes the files."""
 
 from .folder import Workdir
 from .record import Record

@@ -20,6 +20,7 @@ from .storage import is_remote, to_json, write_whole
 
 log = logging.getLogger(__name__)
 MANIFEST = "manifest.json"
+_WRAPPERS = re.compile(r"^\d+\.inner_states\.(matrices|rest)\.inner_state\.")
 _TRANSIENT = (".saving-", ".deleting-")
 
 
@@ -45,11 +46,10 @@ def _seal(content: dict[str, Any]) -> str:
 
 
 def _named(tree: Any) -> dict[str, Any]:
-    """Leaves by dotted path, so that the stored layout does not depend on Optax's classes."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    """Leaves by dotted path, less the wrappers that Optax's chain and partition add."""
+    paths = jax.tree.leaves_with_path(tree)
+    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths)
+    return {_WRAPPERS.sub(r"\1.", name): leaf for name, (_, leaf) in zip(names, paths, strict=True)}
 
 
 class Checkpoints:
@@ -114,6 +114,14 @@ class Checkpoints:
     def restore(self, step: int, **abstract: Any) -> dict[str, Any]:
         """Reads the parts that `abstract` names, with the shapes and shardings that it gives."""
         wanted = {part: _named(tree) for part, tree in abstract.items()}
+        stored = ocp.checkpointables_metadata(self.folder / str(step)).metadata
+        for part, leaves in wanted.items():
+            theirs, ours = ({n: x.shape for n, x in t.items()} for t in (stored[part], leaves))
+            if differing := sorted(set(theirs.items()) ^ set(ours.items())):
+                raise UserError(
+                    f"Checkpoint {step} in {self.folder} and the config disagree on "
+                    f"{differing[0][0]}. Was config.json, or a part of yours, edited?"
+                )
         found = ocp.load_checkpointables(self.folder / str(step), wanted)
         return {
             part: jax.tree.unflatten(jax.tree.structure(tree), map(found[part].get, wanted[part]))

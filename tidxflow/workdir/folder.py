@@ -1,14 +1,27 @@
 """A workdir: everything that is stored for one run."""
 
+import dataclasses
 import json
+import logging
+from numbers import Real
 from typing import Any
 
+from ..config import Config
+from ..config.rules import check_limit
+from ..config.schema import FIELDS
 from ..data import TOKENIZER_FILE, Dataset, Split, Tokenizer, prepare, read_tokenizer
 from ..errors import UserError
+from ..options import about
+from ..plugins import refuse_untrusted
 from .checkpoints import Checkpoints
 from .record import RECORD_FILE, Record
-from .storage import as_path, read_rows, to_json, write_whole
+from .storage import as_path, misfit, read_rows, to_json, write_whole
 
+log = logging.getLogger(__name__)
+_SUMMARY: dict[str, Any] = dict.fromkeys(
+    ("step", "parameters", "flops_per_step", "memory_bytes"), int
+)
+_SUMMARY |= {"loss": Real, "step_ms": Real, "comparable": bool, "device": str}
 MOST_STORED_BYTES = 64 << 20  # Of one split. A larger one is read from its corpus again.
 
 
@@ -27,15 +40,45 @@ class Workdir:
             raise UserError(f"{self.path} holds no run: it has no {RECORD_FILE}. Check --workdir.")
         return Record.read(self.path / RECORD_FILE)
 
+    def trusted_record(self, trust_code: bool, section: str = "") -> Record:
+        """For a caller that will import the code that the config names, in one section or all."""
+        record = self.record()
+        if not trust_code:
+            refuse_untrusted(record.config.plugins(section), self.path)
+        return record
+
+    def stored_config(self, overrides: dict[str, Any], trust_code: bool) -> Config | None:
+        """The settings to resume with. None if there is no run, or a failed start is replaced."""
+        if not self.has_record():
+            return None
+        replaces = not all(about(FIELDS[key]).may_change for key in overrides)
+        if replaces and not self.checkpoints.steps():
+            return None
+        for key, value in overrides.items():
+            check_limit(key, value)
+        config = self.trusted_record(trust_code).config
+        # What was stored gives way to a key that takes its place.
+        if -1 in (overrides.get("mesh.fsdp"), overrides.get("mesh.tensor")):
+            overrides = {"mesh.data": 1} | overrides
+        if "data.name" in overrides:
+            overrides = {"data.path": ""} | overrides
+        return dataclasses.replace(config, given=frozenset(FIELDS)).updated(overrides)
+
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.path / TOKENIZER_FILE)
 
     def summary(self) -> dict[str, Any] | None:
         """None until the run has finished."""
         try:
-            return json.loads(self.summary_file.read_text())
-        except (FileNotFoundError, ValueError):
+            found = json.loads(self.summary_file.read_bytes())
+        except FileNotFoundError:
             return None
+        except ValueError:
+            found = None
+        if problem := misfit(found, _SUMMARY):
+            log.warning("Ignoring %s: %s. `train` writes it again.", self.summary_file, problem)
+            return None
+        return found
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(read_rows(self.metrics_file))
@@ -84,7 +127,7 @@ class Workdir:
         if stored.export:
             raise UserError(f"{self.path} is an export. Start from it with train.init_from.")
         if not self.checkpoints.steps():
-            if self.summary():
+            if self.summary_file.exists():
                 raise UserError(
                     f"The run in {self.path} has lost its checkpoints. Use another --workdir."
                 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from etils import epath
 from ..errors import UserError
 from .storage import is_remote
 
+log = logging.getLogger(__name__)
 LOCK_FILE = ".tidxflow.lock"
 HEARTBEAT_SECONDS = 15.0
 
@@ -51,8 +53,10 @@ def _heartbeat(path: epath.Path) -> Iterator[None]:
 
     def beat() -> None:
         while not done.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):
+            try:
                 path.write_text(str(time.time()))
+            except Exception as error:  # A client's HTTP errors are no OSError.
+                log.warning("Could not write the heartbeat %s: %s", path, error)
 
     path.write_text(str(time.time()))
     thread = threading.Thread(target=beat, daemon=True)

@@ -16,7 +16,16 @@ def as_path(path: Any) -> epath.Path:
     text = os.fspath(path)
     if not text:
         raise UserError("The folder's name is empty.")
-    return epath.Path(text if "://" in text else os.path.abspath(os.path.expanduser(text)))
+    if not is_remote(text):
+        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+    remote = epath.Path(text)
+    try:
+        # Other processes write here too, and fsspec would never list a folder a second time.
+        if hasattr(backend := remote._backend, "fs"):
+            backend.fs(text).dircache.use_listings_cache = False
+    except (ImportError, NotImplementedError) as error:
+        raise UserError(f"Cannot open {text}: {error}") from None
+    return remote
 
 
 def is_remote(path: Any) -> bool:
@@ -34,6 +43,17 @@ def to_json(value: Any, indent: int | None = None) -> str:
         return None if isinstance(x, float) and not math.isfinite(x) else x
 
     return json.dumps(finite(value), indent=indent)
+
+
+def misfit(value: Any, shape: Any, place: str = "it") -> str | None:
+    """How JSON differs from `shape`: a type, or by key (or "*", for all) the shapes of values."""
+    if not isinstance(value, dict if isinstance(shape, dict) else shape):
+        return f"{place} is missing or of the wrong type"
+    for key, own in shape.items() if isinstance(shape, dict) else ():
+        for name in value if key == "*" else [key]:
+            if problem := misfit(value.get(name), own, repr(name)):
+                return problem
+    return None
 
 
 def write_whole(path: epath.Path, data: bytes | str) -> None:
@@ -55,7 +75,8 @@ def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
     """The whole lines of a JSON Lines log. A kill may have cut the last one short."""
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
         with contextlib.suppress(ValueError):
-            yield json.loads(line)
+            if not misfit(row := json.loads(line), {"step": int}):
+                yield row
 
 
 class AppendFile:

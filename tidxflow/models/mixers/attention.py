@@ -1,90 +1,125 @@
 """Causal softmax attention."""
 
 import functools
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ...kernels import resolve_backend
-from ...kernels.attention import attention_weights, causal_attention
+from ...errors import divisors
+from ...kernels.attention import Heads, attention_weights, causal_attention, is_fused
+from ...kernels.dense import rotate_halves
+from ...options import option
 from ...sharding import per_device
+from ..context import Activations, Cache, Context
 from ..norms import rms_normalise
-from ..tensors import Group, Weights, linear, matrix, with_biases
-from .base import Activations, Context, Mixer
+from ..spec import BlockSpec
+from ..tensors import Group, Weights, linear, linears, matrix, with_biases
+from .base import MIXERS, Mixer, Product
 
 ROTARY_BASE = 10_000.0
+QKV = ("query", "key", "value")
 
 
-def rotate(x: jax.Array, start: Any) -> jax.Array:
-    """Rotary positions on [batch, time, heads, size], pairing the two halves as GPT-NeoX does."""
-    size = x.shape[-1]
-    rates = np.tile(ROTARY_BASE ** (-np.arange(0, size, 2) / size), 2)
+class KeysAndValues(NamedTuple):
+    keys: Heads
+    values: Heads
+
+
+def rotate(x: Heads, start: jax.Array | int) -> Heads:
+    """Rotary positions, pairing the two halves of a head as GPT-NeoX does."""
+    length, size = x.shape[2:]
+    rates = ROTARY_BASE ** (-np.arange(0, size, 2) / size)
     # Constant tables where possible: XLA would compute them again for every row and head.
     xp = np if isinstance(start, int) else jnp
-    angles = (start + xp.arange(x.shape[1]))[:, None, None] * rates
-    # A product with a signed permutation is much faster on CPU than a concatenation.
-    turn = jnp.asarray(np.kron([[0, 1], [-1, 0]], np.eye(size // 2)), x.dtype)
-    turned = jnp.matmul(x.reshape(-1, size), turn, precision="highest").reshape(x.shape)
-    return (x * xp.cos(angles) + turned * xp.sin(angles)).astype(x.dtype)
+    angles = (start + xp.arange(length))[:, None] * rates
+    return rotate_halves(x, jnp.float32(xp.cos(angles)), jnp.float32(xp.sin(angles)))
 
 
+@MIXERS.register
 class Attention(Mixer):
+    """Multi-head softmax attention."""
+
+    class Options(Mixer.Options):
+        positions: str
+        heads: int = option(4, "Attention heads.", least=1)
+        qk_norm: bool = option(False, "RMS-normalise queries and keys.")
+        attention_bias: bool = option(False, "Biases in attention.")
+
+    config: Options
+    applies_rotary = splits_by_head = True
+
     @property
     def head_size(self) -> int:
         return self.config.width // self.config.heads
 
     def groups(self) -> dict[str, Group]:
         width, biased = self.config.width, self.config.attention_bias
-        qkv = dict.fromkeys(("query", "key", "value"), matrix(width, width))
+        qkv = dict.fromkeys(QKV, matrix(width, width))
         return {
-            "input": Group(with_biases(qkv, biased)),
+            "input": Group(with_biases(qkv, biased), joined=True),
             "output": Group(with_biases({"out": self.output_matrix(width)}, biased), "outputs"),
         }
 
     def __call__(
-        self, weights: Weights, x: Activations, cache: Any, context: Context
-    ) -> tuple[Activations, Any]:
+        self, weights: Weights, x: Activations, cache: Cache, context: Context
+    ) -> tuple[Activations, Cache]:
         q, k, v = (
-            linear(weights, name, x).reshape(*x.shape[:2], -1, self.head_size)
-            for name in ("query", "key", "value")
+            part.reshape(*x.shape[:2], -1, self.head_size).swapaxes(1, 2)
+            for part in linears(weights, QKV, x)
         )
         if self.config.qk_norm:
             q, k = rms_normalise(q), rms_normalise(k)
         if self.config.positions == "rotary":
             q, k = rotate(q, context.start), rotate(k, context.start)
-        q, k, v = (part.swapaxes(1, 2) for part in (q * self.head_size**-0.5, k, v))
-        y, cache = self.attend(weights, q, k, v, cache, context)
+        y, cache = self.attend(weights, q * self.head_size**-0.5, k, v, cache, context)
         return linear(weights, "out", y.swapaxes(1, 2).reshape(x.shape).astype(x.dtype)), cache
 
     def attend(
-        self,
-        weights: Weights,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        cache: Any,
-        context: Context,
-    ) -> tuple[jax.Array, Any]:
-        """Mixes [batch, heads, time, size]; `q` is already scaled."""
+        self, weights: Weights, q: Heads, k: Heads, v: Heads, cache: Cache, context: Context
+    ) -> tuple[Heads, Cache]:
+        """`q` is already scaled."""
         if cache is None and not context.inspect:
-            kernel = functools.partial(
-                causal_attention, backend=resolve_backend(self.config.backend)
-            )
+            kernel = functools.partial(causal_attention, backend=self.config.backend)
             return per_device(kernel, ("bctd",) * 3, "bctd", q, k, v), None
         if cache is not None:
-            k = lax.dynamic_update_slice_in_dim(cache[0], k, context.start, 2)
-            v = lax.dynamic_update_slice_in_dim(cache[1], v, context.start, 2)
-            cache = k, v
+            k = lax.dynamic_update_slice_in_dim(cache.keys, k, context.start, 2)
+            v = lax.dynamic_update_slice_in_dim(cache.values, v, context.start, 2)
+            cache = KeysAndValues(k, v)
         maps = attention_weights(q, k, context.start)
         if context.inspect:
-            context.notes["attention"] = maps
+            context.aux["attention"] = maps
         return maps.astype(v.dtype) @ v, cache
 
-    def init_cache(self, batch: int, length: int, dtype: Any) -> Any:
-        return (jnp.zeros((batch, self.config.heads, length, self.head_size), dtype),) * 2
+    def init_cache(self, batch: int, length: int, dtype: jnp.dtype) -> Cache:
+        zeros = jnp.zeros((batch, self.config.heads, length, self.head_size), dtype)
+        return KeysAndValues(zeros, zeros)
 
     def flops(self, length: int) -> int:
         return super().flops(length) + 4 * length * self.config.width
+
+    def stored_scores(self, length: int, dtype: jnp.dtype) -> int:
+        is_plain = type(self).attend is Attention.attend
+        stores = is_plain and not is_fused(self.config.backend, dtype, self.head_size)
+        return self.config.heads * length * stores
+
+    def circuits(self, weights: Weights) -> dict[str, Product]:
+        def by_head(reads: jax.Array, writes: jax.Array) -> Product:
+            heads = self.config.heads
+            return np.stack(np.split(reads, heads, 1)), np.stack(np.split(writes, heads, 0))
+
+        return {
+            "QK": by_head(weights["query"], weights["key"].T),
+            "OV": by_head(weights["value"], weights["out"]),
+        }
+
+    @classmethod
+    def config_problems(cls, config: Options, block: BlockSpec) -> Iterator[str]:
+        width, heads = config.width, config.heads
+        if width % heads:
+            yield f"model.heads={heads} must divide model.width={width}: {divisors(width)}."
+        if config.positions == "rotary" and width // heads % 2:
+            yield "Rotary positions need an even head size; change model.width or model.heads."

@@ -1,7 +1,7 @@
 """The Mamba block of Gu and Dao (2023)."""
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,34 @@ import numpy as np
 
 from ...kernels import selective_scan
 from ...sharding import per_device
-from ..tensors import Group, Tensor, Weights, constant, linear, matrix, normal
-from .base import Activations, Context, Mixer, causal_conv
-from .ssm import inverse_softplus
-from .structured import log_step
+from ..context import Activations, Cache, Context
+from ..convolution import Past, causal_conv
+from ..tensors import (
+    Group,
+    Tensor,
+    Weights,
+    constant,
+    linear,
+    linears,
+    matrix,
+    normal,
+)
+from ._state_space import PerChannelStates, inverse_softplus, log_step
+from .base import MIXERS
 
 _EXPANSION = 2
 _TAPS = 4
 
 
-class Mamba(Mixer):
+class MambaCache(NamedTuple):
+    past: Past | None
+    state: jax.Array  # [batch, states, channels]
+
+
+@MIXERS.register
+class Mamba(PerChannelStates):
+    """A gated selective scan, with states for each channel."""
+
     def groups(self) -> dict[str, Group]:
         width, states = self.config.width, self.config.ssm_state
         inner, rank = _EXPANSION * width, -(-width // 16)
@@ -34,36 +52,37 @@ class Mamba(Mixer):
             "d": Tensor((inner,), constant(1.0)),
         }
         return {
-            "input": Group(dict.fromkeys("uz", matrix(width, inner))),
+            "input": Group(dict.fromkeys("uz", matrix(width, inner)), joined=True),
             "selection": Group(selection),
             "state": Group(rest),
             "output": Group({"out": self.output_matrix(inner)}, "outputs"),
         }
 
     def __call__(
-        self, weights: Weights, x: Activations, cache: Any, context: Context
-    ) -> tuple[Activations, Any]:
+        self, weights: Weights, x: Activations, cache: Cache, context: Context
+    ) -> tuple[Activations, Cache]:
         past, state = cache or (None, jnp.zeros((len(x), *weights["log_rate"].shape)))
-        u, past = causal_conv(weights["taps"], linear(weights, "u", x), past)
+        u, z = linears(weights, "uz", x)
+        u, past = causal_conv(weights["taps"], u, past, u.dtype)
         u = jax.nn.silu(u + weights["conv_shift"].astype(u.dtype))
         step = linear(weights, "step_up", linear(weights, "step_down", u))
         step = jax.nn.softplus(step + weights["base_step"])
         a = -jnp.exp(weights["log_rate"])
         if context.inspect:
-            context.notes["decay"] = jnp.exp(step.mean((0, 1)) * a).ravel()
+            context.aux["decay"] = jnp.exp(step.mean((0, 1)) * a).ravel()
         y, state = per_device(
             functools.partial(selective_scan, backend=self.config.backend),
             ("btc", "btc", "nc", "btn", "btn", "bnc"),
             ("btc", "bnc"),
             *(u, step, a, linear(weights, "b", u), linear(weights, "c", u), state),
         )
-        y = (y + weights["d"].astype(u.dtype) * u) * jax.nn.silu(linear(weights, "z", x))
-        return linear(weights, "out", y), cache and (past, state)
+        y = (y + weights["d"].astype(u.dtype) * u) * jax.nn.silu(z)
+        return linear(weights, "out", y), cache and MambaCache(past, state)
 
-    def init_cache(self, batch: int, length: int, dtype: Any) -> Any:
+    def init_cache(self, batch: int, length: int, dtype: jnp.dtype) -> Cache:
         inner = _EXPANSION * self.config.width
         past = jnp.zeros((batch, _TAPS - 1, inner), dtype)
-        return past, jnp.zeros((batch, self.config.ssm_state, inner))
+        return MambaCache(past, jnp.zeros((batch, self.config.ssm_state, inner)))
 
     def flops(self, length: int) -> int:
         return super().flops(length) + 6 * _EXPANSION * self.config.width * self.config.ssm_state

@@ -1,13 +1,16 @@
 """The position-wise MLP."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ...options import option
+from ..context import Activations, Cache, Context
+from ..spec import BlockSpec
 from ..tensors import Group, Weights, linear, matrix, with_biases
-from .base import Activations, Context, Mixer
+from .base import MIXERS, Mixer, Product
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
@@ -16,7 +19,17 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+@MIXERS.register
 class MLP(Mixer):
+    """Two linear maps around an activation."""
+
+    class Options(Mixer.Options):
+        mlp_ratio: float = option(4.0, "The MLP's hidden size over the width.", above=0)
+        mlp_bias: bool = option(False, "Biases in the MLP.")
+        activation: str = option("gelu", "The MLP's activation.", tuple(ACTIVATIONS))
+
+    config: Options
+
     def groups(self) -> dict[str, Group]:
         width, biased = self.config.width, self.config.mlp_bias
         hidden = round(width * self.config.mlp_ratio)
@@ -26,10 +39,18 @@ class MLP(Mixer):
         }
 
     def __call__(
-        self, weights: Weights, x: Activations, cache: Any, context: Context
-    ) -> tuple[Activations, Any]:
+        self, weights: Weights, x: Activations, cache: Cache, context: Context
+    ) -> tuple[Activations, Cache]:
         hidden = ACTIVATIONS[self.config.activation](linear(weights, "up", x))
         return linear(weights, "down", hidden), cache
 
-    def init_cache(self, batch: int, length: int, dtype: Any) -> Any:
+    def init_cache(self, batch: int, length: int, dtype: jnp.dtype) -> Cache:
         return ()
+
+    def circuits(self, weights: Weights) -> dict[str, Product]:
+        return {"MLP": (np.asarray(weights["up"])[None], np.asarray(weights["down"])[None])}
+
+    @classmethod
+    def config_problems(cls, config: Options, block: BlockSpec) -> Iterator[str]:
+        if round(config.width * config.mlp_ratio) < 1:
+            yield f"model.mlp_ratio={config.mlp_ratio} leaves the MLP no hidden unit."

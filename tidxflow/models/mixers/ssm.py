@@ -1,28 +1,40 @@
 """The time-indexed SSM's mixer: a few real states, shared by all channels."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from ...config import ModelConfig
-from ..sources import Precomputed
-from ..tensors import Group, Shape, Tensor, Weights, constant, linear, matrix
-from ..time import EMBEDDING, FEATURES, Dense, TimeNetwork
-from .base import Activations, Context, Mixer
+from ...options import option
+from ..context import Activations, Cache, Context
+from ..sources.gated import Gated
+from ..spec import BlockSpec
+from ..tensors import Group, Shape, Tensor, Weights, constant, linear, linears, matrix
+from ._published_ssm import PublishedSSM
+from ._state_space import StateSpace, inverse_softplus
+from .base import MIXERS
 
 # The shortest and longest initial time scales, in tokens.
 _TIME_SCALES = {"spread": (1.0, 64.0), "short": (0.5, 4.0), "long": (16.0, 256.0)}
 
 
-def inverse_softplus(x: np.ndarray) -> np.ndarray:
-    return np.log(np.expm1(x))
-
-
-class SSM(Mixer):
+@MIXERS.register
+class SSM(StateSpace):
     """h = a·h + (1-a)·Bu and out = W_o((Ch + Du)·SiLU(W_z u)), with a = exp(-softplus(Wu + b))."""
+
+    class Options(StateSpace.Options):
+        time_features: str
+        ssm_kind: str = option(
+            "selective",
+            "Whether the `ssm` mixer's decay depends on the input.",
+            ("selective", "constant", "published"),
+        )
+        ssm_init: str = option(
+            "spread", "Initial time scales of the `ssm` mixer.", (*_TIME_SCALES, "random")
+        )
+
+    config: Options
 
     def _rate_bias(self, rng: np.random.Generator, shape: Shape) -> np.ndarray:
         if self.config.ssm_init == "random":
@@ -31,75 +43,46 @@ class SSM(Mixer):
         return np.broadcast_to(inverse_softplus(1 / scales), shape)
 
     def groups(self) -> dict[str, Group]:
+        if self.config.ssm_kind == "published":
+            return PublishedSSM(self.config).groups()
         width, states = self.config.width, self.config.ssm_state
         inputs = {"b": matrix(width, states), "z": matrix(width, width)}
         if self.config.ssm_kind == "selective":
             inputs["rate"] = matrix(width, states, 0.5)
         return {
-            "input": Group(inputs | {"base_rate": Tensor((states,), self._rate_bias)}),
+            "input": Group(inputs | {"base_rate": Tensor((states,), self._rate_bias)}, joined=True),
             "state": Group({"c": matrix(states, width), "d": Tensor((width,), constant(1.0))}),
             "output": Group({"out": self.output_matrix(width)}, "outputs"),
         }
 
-    def decay(self, weights: Weights, x: jax.Array) -> jax.Array:
-        rate = weights["base_rate"]
-        if "rate" in weights:
-            rate += linear(weights, "rate", x).astype(jnp.float32)
-        return jax.nn.sigmoid(-rate)  # Equal to exp(-softplus(rate)).
-
     def __call__(
-        self, weights: Weights, x: Activations, cache: Any, context: Context
-    ) -> tuple[Activations, Any]:
-        a = self.decay(weights, x)
+        self, weights: Weights, x: Activations, cache: Cache, context: Context
+    ) -> tuple[Activations, Cache]:
+        if self.config.ssm_kind == "published":
+            return PublishedSSM(self.config)(weights, x, cache, context)
+        b, z, *selection = linears(weights, [n for n in ("b", "z", "rate") if n in weights], x)
+        a = jax.nn.sigmoid(-sum(selection, weights["base_rate"]))  # Equal to exp(-softplus(·)).
         if context.inspect:
-            context.notes["decay"] = a.reshape(-1, a.shape[-1]).mean(0)
-        h, state = self.scan(a, (1 - a) * linear(weights, "b", x), cache)
+            context.aux["decay"] = a.reshape(-1, a.shape[-1]).mean(0)
+        h, state = self.scan(a, (1 - a) * b, cache)
         y = linear(weights, "c", h.astype(x.dtype)) + weights["d"].astype(x.dtype) * x
-        y = linear(weights, "out", y * jax.nn.silu(linear(weights, "z", x)))
+        y = linear(weights, "out", y * jax.nn.silu(z))
         return y, None if cache is None else state
 
-    def init_cache(self, batch: int, length: int, dtype: Any) -> Any:
+    def init_cache(self, batch: int, length: int, dtype: jnp.dtype) -> Cache:
         return jnp.zeros((batch, self.config.ssm_state))
 
+    @classmethod
+    def unused_options(cls, config: Options) -> dict[str, str]:
+        if config.ssm_kind == "published":
+            return {"ssm_init": "a selective or constant ssm mixer"}
+        return {"time_features": ""}
 
-class PublishedWeights(Precomputed):
-    """Each tensor is a biased linear map of one e(t), times a gate of its own full shape."""
-
-    def __init__(self, group: Group, config: ModelConfig) -> None:
-        self.shapes = tuple((name, t.shape) for name, t in group.tensors.items())
-        self.time = TimeNetwork(config.time_features, EMBEDDING, EMBEDDING)
-        self.maps = nnx.Dict({n: Dense(EMBEDDING, t.size, 0.1) for n, t in group.tensors.items()})
-        self.gates = nnx.Dict({n: Dense(FEATURES, t.size) for n, t in group.tensors.items()})
-
-    def precompute(self, times: np.ndarray) -> Weights:
-        e, s = self.time(times), self.time.features(times)
-        raw = {name: self.maps[name](e) for name, _ in self.shapes}
-        raw["a"] = -jax.nn.softplus(raw["a"])
-        raw["delta"] = jax.nn.softplus(raw["delta"]) + 1e-4
-        return {
-            name: (raw[name] * jax.nn.sigmoid(self.gates[name](s))).reshape(-1, *shape)
-            for name, shape in self.shapes
-        }
-
-    def flops(self) -> int:
-        return 2 * (EMBEDDING + FEATURES) * sum(int(np.prod(shape)) for _, shape in self.shapes)
-
-
-class PublishedSSM(SSM):
-    """h = exp(ΔA)·h + Δ·Bu and y = Ch + Du, with a decay that is constant along the sequence."""
-
-    def groups(self) -> dict[str, Group]:
-        width, states = self.config.width, self.config.ssm_state
-        tensors = {"b": matrix(width, states), "c": matrix(states, width), "d": Tensor((width,))}
-        tensors |= dict.fromkeys(("a", "delta"), Tensor((states,)))
-        return {"state": Group(tensors, source=PublishedWeights)}
-
-    def __call__(
-        self, weights: Weights, x: Activations, cache: Any, context: Context
-    ) -> tuple[Activations, Any]:
-        a = jnp.exp(weights["delta"] * weights["a"])
-        if context.inspect:
-            context.notes["decay"] = a
-        h, state = self.scan(a, weights["delta"] * linear(weights, "b", x), cache)
-        y = linear(weights, "c", h.astype(x.dtype)) + weights["d"].astype(x.dtype) * x
-        return y, None if cache is None else state
+    @classmethod
+    def config_problems(cls, config: Options, block: BlockSpec) -> Iterator[str]:
+        gates = block.source.options
+        as_published = block.source.part is Gated and (
+            (gates.modulation, gates.modulate) == ("multiplicative", "both")
+        )
+        if config.ssm_kind == "published" and not as_published:
+            yield "The published SSM has its own generator and gates; use model.ssm_kind=constant."

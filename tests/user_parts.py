@@ -1,0 +1,71 @@
+"""Parts as users write them, mistakes included."""
+
+import jax.numpy as jnp
+import optax
+
+import tidxflow
+from tidxflow.models.mixers.attention import Attention
+
+
+class Linear(tidxflow.Mixer):
+    def groups(self):
+        return {"map": tidxflow.Group({"out": self.output_matrix(self.config.width)})}
+
+    def __call__(self, weights, x, cache, context):
+        return self.mix(x) @ weights["out"], cache
+
+
+class WholeMean(Linear):
+    def mix(self, x):
+        return jnp.broadcast_to(x.mean(1, keepdims=True), x.shape)
+
+
+class OneAhead(Linear):
+    def mix(self, x):
+        return x + 0.05 * jnp.roll(x, -1, 1)
+
+
+class ByFourier(Linear):
+    """Causal, but for rounding."""
+
+    def mix(self, x):
+        length = x.shape[1]
+        taps = jnp.fft.rfft(0.5 ** jnp.arange(length), 2 * length)[:, None]
+        return jnp.fft.irfft(jnp.fft.rfft(x, 2 * length, 1) * taps, axis=1)[:, :length]
+
+
+class MyAttention(Attention):
+    pass
+
+
+class OurNames(tidxflow.Mixer):
+    def groups(self):
+        width = self.config.width
+        return {
+            "norm": tidxflow.Group({"norm_scale": tidxflow.matrix(width, width)}),
+            "conv": tidxflow.Group({"conv": tidxflow.matrix(width, width)}),
+        }
+
+    def __call__(self, weights, x, cache, context):
+        return x @ weights["norm_scale"] @ weights["conv"], cache
+
+
+class OtherNames(OurNames):
+    def groups(self):
+        own = super().groups()
+        return {
+            "a": tidxflow.Group({"one": own["norm"].tensors["norm_scale"]}),
+            "b": tidxflow.Group({"two": own["conv"].tensors["conv"]}),
+        }
+
+    def __call__(self, weights, x, cache, context):
+        return x @ weights["one"] @ weights["two"], cache
+
+
+class Twice(tidxflow.DepthRule):
+    def step(self, x, block, index):
+        return x + block(x + block(x))
+
+
+def heavy_ball(learning_rate):
+    return optax.sgd(100 * learning_rate, momentum=0.9)

@@ -1,0 +1,91 @@
+"""From the flat config to typed specs. No code below this reads the names of parts."""
+
+import jax.numpy as jnp
+
+from ..errors import UserError
+from ..models import MIXERS, RULES, SOURCES, LanguageModel, declared
+from ..models.spec import BlockSpec, ModelSpec, NormSpec, Precision, SegmentSpec
+from ..optimizers import OPTIMIZERS, OptimizerSpec, Schedule
+from ..optimizers.optimizer import checked_function
+from ..plugins import load_plugin
+from .schema import Config, ModelConfig
+
+
+def _segment(name: str, m: ModelConfig) -> SegmentSpec:
+    block = BlockSpec(
+        mixers=tuple(MIXERS.choose(mixer, m) for mixer in m.mixers),
+        source=SOURCES.choose(m.sharing, m),
+        norm=NormSpec(m.width, m.norm == "layer", m.time_features if m.generated_norms else None),
+        parallel=m.block == "parallel",
+        conv=m.conv,
+        dropout=m.dropout,
+        lora_rank=m.lora_rank,
+        precision=Precision(None if m.dtype == "auto" else jnp.dtype(m.dtype)),
+    )
+    unrolled = None if m.loop == "auto" else m.loop == "unroll"
+    return SegmentSpec(name, block, RULES.choose(m.step, m), m.depth, m.remat, unrolled)
+
+
+def _schedule(m: ModelConfig) -> dict[str, ModelConfig]:
+    """Each segment, as the config of a model that is only that segment."""
+    if not RULES.find(m.step).has_fixed_depth:
+        return {"core": m.replace(depth=1)}
+    if not m.unshared_ends:
+        return {"core": m}
+    end = m.replace(sharing="none", step="residual", depth=1, residual_scale=1.0)
+    return {"entry": end, "core": m.replace(depth=m.depth - 2), "exit": end}
+
+
+def build_spec(m: ModelConfig) -> ModelSpec:
+    segments = tuple(_segment(name, own) for name, own in _schedule(m).items())
+    return ModelSpec(
+        segments=segments,
+        norm=segments[0].block.norm,
+        tied_head=m.head != "plain",
+        factorised_width=m.embedding_width if m.head == "factorised" else None,
+        learned_positions=m.positions == "learned",
+        max_positions=m.max_positions or None,
+        dropout=m.dropout,
+        precision=segments[0].block.precision,
+    )
+
+
+def build_model(m: ModelConfig, vocab_size: int) -> LanguageModel:
+    return LanguageModel(build_spec(m), vocab_size)
+
+
+def build_optimizer(config: Config) -> OptimizerSpec:
+    o = config.optimizer
+    return OptimizerSpec(
+        checked_function(o.name, load_plugin(o.name))
+        if ":" in o.name
+        else OPTIMIZERS.choose(o.name, o),
+        o.clip,
+        Schedule(config.train.steps, o.warmup, o.decay if o.schedule == "linear" else None),
+        adapters_only=bool(config.model.lora_rank),
+    )
+
+
+def at_depth(m: ModelConfig, depth: int) -> ModelConfig:
+    """The same function of t, sampled at `depth` points and stepped over the same total time."""
+    if depth == m.depth:
+        return m
+    core = build_spec(m).core
+    if not core.block.source.part.accepts_any_t or m.lora_rank:
+        raise UserError(
+            f"This model has weights for exactly {m.depth} layers; its depth cannot change."
+        )
+    if not core.rule.part.has_fixed_depth:
+        raise UserError(f"A model with model.step={m.step} has no depth.")
+    ends = m.depth - core.loops
+    if depth <= ends:
+        raise UserError(f"The depth must be at least {ends + 1}.")
+    return m.replace(depth=depth, **core.rule.part.at_depth(core.rule.options, depth - ends))
+
+
+def at_length(m: ModelConfig, length: int) -> ModelConfig:
+    """Allows a longer context, unless the model has a table with a row for each position."""
+    if not 0 < m.max_positions < length:
+        return m
+    longer = m.replace(max_positions=length)
+    return longer if declared(build_model(longer, 1)) == declared(build_model(m, 1)) else m

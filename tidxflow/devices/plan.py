@@ -1,0 +1,83 @@
+"""Compiles the real sharded step for a target. `targets.plan` runs this as a process."""
+
+import json
+import math
+import sys
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from ..config import Config
+from ..data import prepare
+from ..data.vocabulary import fixed_tokenizer
+from ..errors import UserError
+from ..hardware import check_backend
+from ..models import count_parameters
+from ..training.memory import fastest_within
+from ..training.mesh import make_mesh
+from ..training.transfer import inherited_settings
+from .hlo import Listing
+from .targets import CUDNN_VERSION, TARGETS, Gpu, Tpu
+
+# jax takes three quarters of a GPU's memory unless told otherwise; launch/ tells it 0.9.
+_USABLE_SHARE = 0.9
+
+
+def _devices(name: str, count: int) -> list[jax.Device]:
+    kind = TARGETS[name]
+    if isinstance(kind, Tpu):
+        # A v4 chip's two cores are one device on a real slice, but not by default here.
+        cores = {"chip_config_name": "megacore"} if name == "v4" else {}
+        return topologies.get_topology_desc(f"{name}:{kind.slices[count]}", "tpu", **cores).devices
+    per_host = math.gcd(count, 8) if count > 8 else count
+    shape = f"{count // per_host}x1x{per_host}"  # Each node is a slice.
+    options = {"target_config": kind.target_config(), "topology": shape}
+    return topologies.get_topology_desc(name, "cuda", **options).devices
+
+
+def assume_cudnn() -> None:
+    """jax asks the library for its version while tracing. The target's description states one."""
+    from jax._src.cudnn import fused_attention_stablehlo
+
+    fused_attention_stablehlo.check_cudnn_version = lambda: CUDNN_VERSION
+
+
+def compile_for(config: Config, name: str, count: int) -> dict[str, Any]:
+    kind, config = TARGETS[name], config.updated(inherited_settings(config))
+    if config.model.backend.startswith("interpret"):
+        raise UserError(f"model.backend={config.model.backend} is not for {name}; use auto.")
+    check_backend(config.model.backend, "gpu" if isinstance(kind, Gpu) else "tpu")
+    assume_cudnn()
+    mesh, usable = make_mesh(config, _devices(name, count)), int(_USABLE_SHARE * kind.memory)
+    tokenizer = fixed_tokenizer(config.data.tokenizer) or prepare(config.data).tokenizer
+    program, needed = fastest_within(usable, config, tokenizer.vocab_size, mesh)
+    fits, model = needed.total <= usable, program.model
+    # The TPU compiler gives no program that does not fit.
+    text = program.compiled().as_text() if fits or isinstance(kind, Gpu) else ""
+    hlo = Listing(text or "")
+    return {
+        "target": f"{name}:{count}",
+        "fits": fits,
+        "memory_bytes": needed.total,
+        "usable_bytes": usable,
+        "remat": program.config.model.remat,
+        "parameters": count_parameters(model),
+        "flops_per_step": model.training_flops(config.train.batch_size, config.data.seq_len),
+        "mesh": dict(mesh.shape),
+        "kernel_launches": math.ceil(hlo.launches() / program.steps_per_dispatch) if text else None,
+        "kernels": hlo.kernels(),
+        "collectives": hlo.collectives(),
+        "gathered_shapes": hlo.gathered_shapes(),
+        "advice": None if fits else needed.advice(),
+    }
+
+
+if __name__ == "__main__":
+    request = json.load(sys.stdin)
+    try:
+        config = Config(given=frozenset(request["given"])).updated(request["config"])
+        answer = compile_for(config, request["target"], request["count"])
+    except UserError as mistake:
+        answer = {"error": str(mistake)}
+    print(json.dumps(answer))

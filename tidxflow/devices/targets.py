@@ -1,0 +1,122 @@
+"""The accelerators that `plan` can compile for, and the process that does it."""
+
+import importlib.machinery
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from ..config import Config
+from ..errors import RunError, UserError, unknown
+from ..process import child_environment
+
+GIB = 2**30
+CUDNN_VERSION = 91000  # 9.10, as in `target_config`.
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory: int
+    major: int
+    cores: int
+    fpus_per_core: int
+    shared_memory: int
+    bandwidth: int
+    l2_cache: int
+    clock_ghz: float
+
+    def target_config(self) -> str:
+        """XLA's description of the card, as a text proto. Pallas knows it by the driver's name."""
+        return f"""
+            gpu_device_info {{
+              threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+              shared_memory_per_block: 49152
+              shared_memory_per_block_optin: {self.shared_memory - 1024}
+              shared_memory_per_core: {self.shared_memory}
+              core_count: {self.cores}  fpus_per_core: {self.fpus_per_core}
+              block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+              registers_per_core_limit: 65536  registers_per_block_limit: 65536
+              memory_bandwidth: {self.bandwidth}  l2_cache_size: {self.l2_cache}
+              clock_rate_ghz: {self.clock_ghz}  device_memory_size: {self.memory}
+              cuda_compute_capability {{ major: {self.major} }}
+            }}
+            platform_name: "CUDA"  device_description_str: "NVIDIA {self.name}"
+            dnn_version_info {{ major: 9 minor: 10 }}  runtime_version {{ major: 12 minor: 9 }}
+        """
+
+
+@dataclass(frozen=True)
+class Tpu:
+    memory: int
+    slices: dict[int, str]  # By number of chips.
+    accelerator_type: str
+
+
+_FLAT = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8"}
+TARGETS: dict[str, Gpu | Tpu] = {
+    "a100-40gb": Gpu(
+        "A100-SXM4-40GB", 40 * GIB, 8, 108, 64, 164 << 10, 1555 * 10**9, 40 << 20, 1.41
+    ),
+    "a100-80gb": Gpu(
+        "A100-SXM4-80GB", 80 * GIB, 8, 108, 64, 164 << 10, 2039 * 10**9, 40 << 20, 1.41
+    ),
+    "h100": Gpu("H100 80GB HBM3", 80 * GIB, 9, 132, 128, 228 << 10, 3352 * 10**9, 50 << 20, 1.98),
+    "v4": Tpu(32 * GIB, _CUBIC, "v4-8"),
+    "v5e": Tpu(16 * GIB, _FLAT, "v5litepod-4"),
+    "v5p": Tpu(95 * GIB, _CUBIC, "v5p-8"),
+    "v6e": Tpu(32 * GIB, _FLAT, "v6e-4"),
+}
+
+
+def parse_target(text: str) -> tuple[str, int]:
+    name, _, count = text.lower().partition(":")
+    name = name.removeprefix("tpu-").replace("h100-80gb", "h100")
+    if name not in TARGETS:
+        raise unknown("target", name, TARGETS)
+    kind = TARGETS[name]
+    if isinstance(kind, Tpu):
+        chips = [n for n, shape in kind.slices.items() if count in (str(n), shape)]
+        if not chips:
+            raise UserError(
+                f"A {name} slice has {', '.join(map(str, kind.slices))} chips: {name}:4."
+            )
+        return name, chips[0]
+    if not (count or "1").isdecimal() or not int(count or 1):
+        raise UserError(f"--target={text} needs a number of devices, such as {name}:8.")
+    return name, int(count or 1)
+
+
+def plan(config: Config, target: str) -> dict[str, Any]:
+    """Compiles in another process, since a compiler's error can abort it."""
+    name, count = parse_target(target)
+    kind = TARGETS[name]
+    package, extra = ("libtpu", "tpu") if isinstance(kind, Tpu) else ("jax_cuda12_plugin", "gpu")
+    if importlib.machinery.PathFinder.find_spec(package) is None:
+        other = " Another CUDA version's plugin will not do." * (extra == "gpu")
+        raise UserError(
+            f'plan needs {package} (Linux only). In the checkout: pip install ".[plan-{extra}]", '
+            f'or for both kinds pip install ".[plan]".{other}'
+        )
+    environment = child_environment() | {
+        "JAX_PLATFORMS": "cpu",
+        # Without all four, libtpu asks a cloud metadata server.
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": kind.accelerator_type if isinstance(kind, Tpu) else "v4-8",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_WORKER_ID": "0",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    request = json.dumps(
+        {"config": config.flat(), "given": sorted(config.given), "target": name, "count": count}
+    )
+    command = [sys.executable, "-m", "tidxflow.devices.plan"]
+    done = subprocess.run(command, input=request, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RunError(f"Compiling for {target} failed:\n{done.stderr[-2000:]}")
+    answer = json.loads(done.stdout.splitlines()[-1])
+    if "error" in answer:
+        raise UserError(answer["error"])
+    return answer

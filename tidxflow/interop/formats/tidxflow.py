@@ -1,0 +1,33 @@
+"""Our own format. `inference.trained.load` reads it as it reads a workdir."""
+
+import dataclasses
+import hashlib
+
+import jax
+import safetensors.numpy
+
+from ...data import TOKENIZER_FILE
+from ...inference.compression import pack, unpack
+from ...inference.trained import WEIGHTS_FILE, TrainedModel
+from ...models import declared, parameters
+from ...workdir import Record
+from ...workdir.record import RECORD_FILE
+from .base import FORMATS, Compression, Files, Format, Written
+
+
+@FORMATS.register
+class Tidxflow(Format):
+    """Safetensors, with the config and the tokenizer. Shared weights stay shared."""
+
+    usage = 'import tidxflow\n\nprint(tidxflow.load(FOLDER).generate("The"))'
+
+    @classmethod
+    def write(cls, trained: TrainedModel, record: Record, compression: Compression) -> Written:
+        tensors = declared(trained.model)
+        stored = pack(jax.device_get(parameters(trained.model)), tensors, *compression)
+        weights = safetensors.numpy.save(stored)
+        about = {"step": trained.step, "sha256": hashlib.sha256(weights).hexdigest()}
+        files: Files = {WEIGHTS_FILE: weights, TOKENIZER_FILE: trained.tokenizer.to_json()}
+        exported = dataclasses.replace(record, export=about | compression._asdict())
+        files[RECORD_FILE] = exported.to_json()
+        return Written(files, WEIGHTS_FILE, unpack(stored, tensors) if any(compression) else None)

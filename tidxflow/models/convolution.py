@@ -1,0 +1,23 @@
+"""The depthwise causal convolution, with its cache."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..kernels.dense import Signal, convolve
+from .norms import scale_and_shift
+from .tensors import Weights
+
+Past = Float[Array, "batch reach channels"]
+
+
+def causal_conv(
+    taps: jax.Array, x: Signal, past: Past | None, dtype: jnp.dtype, norm: Weights | None = None
+) -> tuple[Signal, Past | None]:
+    """The last tap is on the current token. `norm` scales and shifts `x` first, in one pass."""
+    ones, length = jnp.ones(x.shape[-1]), x.shape[1]
+    affine = {"scale": ones, "shift": 0 * ones} | (norm or {})
+    if past is None:
+        return convolve(x, affine["scale"], affine["shift"], tuple(taps), dtype), None
+    joined = jnp.concatenate([past, scale_and_shift(affine, x).astype(dtype)], 1)
+    return causal_conv(taps, joined, None, dtype)[0][:, -length:], joined[:, length:]

@@ -1,0 +1,75 @@
+"""What every weight source is given and must provide."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from ...parts import Part, Registry
+from ..tensors import Group, Weights
+from ..time import Time, layer_index
+
+
+class WeightSource(nnx.Module, Part):
+    """Gives plain tensors for any t in [0, 1]. A subclass needs `__init__` and `at`."""
+
+    accepts_any_t: ClassVar[bool] = True  # Between layers too, so that depth can change.
+    is_constant: ClassVar[bool] = False  # The same at every t.
+    ties_matrices: ClassVar[bool] = False  # All layers' gradients go to one copy of each.
+    has_factors: ClassVar[bool] = False  # It declares tensors whose role is "factor".
+
+    def __init__(self, group: Group, config: Any) -> None:
+        """Declares the parameters, each as `Tensor(...).param()`."""
+
+    def at(self, t: Time) -> Weights:
+        """Returns the group's tensors, by name. `t` may be a traced scalar."""
+        raise NotImplementedError
+
+    def precompute(self, times: np.ndarray) -> Any:
+        """Does the work that is cheaper for all depths at once; one row per time."""
+        return jnp.asarray(times, jnp.float32)
+
+    def assemble(self, row: Any) -> Weights:
+        """Turns one row of `precompute` into tensors, inside the loop over depth."""
+        return self.at(row)
+
+    def flops(self) -> int:
+        """The matrix FLOPs of one `at`, where they are worth counting."""
+        return 0
+
+    @classmethod
+    def for_group(cls, group: Group, config: Any, slot: str) -> "WeightSource":
+        """The source of one group of the "first" or "second" mixer, when this part is chosen."""
+        return cls(group, config)
+
+    @classmethod
+    def for_norm(cls, group: Group, config: Any, slot: str) -> "WeightSource":
+        return cls.for_group(group, config, slot)
+
+    @classmethod
+    def for_own_source(cls, make: Callable[[], "WeightSource"], config: Any) -> "WeightSource":
+        """The same, for a group that brings a source of its own."""
+        return make()
+
+
+SOURCES = Registry(WeightSource, __package__, "model.sharing={}")
+
+
+class Precomputed(WeightSource):
+    """A source that is written in terms of `precompute` and `assemble`."""
+
+    def at(self, t: Time) -> Weights:
+        return self.assemble(jax.tree.map(lambda x: x[0], self.precompute(jnp.asarray(t)[None])))  # type: ignore[arg-type]
+
+    def assemble(self, row: Any) -> Weights:
+        return dict(row)
+
+
+def layer_rows(stack: Weights, times: Time, depth: int) -> Weights:
+    """Picks each time's layer from tensors that are stacked by layer."""
+    if isinstance(times, np.ndarray) and np.array_equal(times, np.arange(1, depth + 1) / depth):
+        return stack
+    return {name: x[layer_index(times, depth)] for name, x in stack.items()}

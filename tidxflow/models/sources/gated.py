@@ -1,0 +1,108 @@
+"""The time index: shared matrices that a gate modulates."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from ...options import option
+from ..spec import BlockSpec
+from ..tensors import Group, Weights, params, values
+from ..time import TimeNetwork
+from .base import SOURCES, Precomputed, WeightSource
+from .shared import Shared
+
+Gates = Float[Array, "times channels"]
+
+
+class ShiftedNorm(Precomputed):
+    """A shared scale, and a shift that is linear in s(t) and starts at zero."""
+
+    def __init__(self, group: Group, time_features: str) -> None:
+        scale = group.tensors["scale"]
+        self.scale, self.shift = scale.param(), TimeNetwork(time_features, 0, scale.size, scale=0.0)
+
+    def precompute(self, times: np.ndarray) -> Gates:
+        return self.shift(times)
+
+    def assemble(self, row: jax.Array) -> Weights:
+        return {"scale": self.scale[...], "shift": row}
+
+
+@SOURCES.register
+class Gated(Precomputed):
+    """Shared matrices, whose rows or columns are modulated by a gate g(t)."""
+
+    class Options(WeightSource.Options):
+        time_features: str
+        modulation: str = option(
+            "multiplicative",
+            "How a gate acts on a shared matrix.",
+            ("multiplicative", "additive", "none"),
+        )
+        modulate: str = option("both", "Which mixers are gated.", ("both", "first", "second"))
+        gate: str = option("sigmoid", "The gate's function.", ("sigmoid", "softmax", "tanh"))
+        gate_hidden: int = option(
+            0, "Hidden units of a gate's network; 0 makes it linear.", least=0
+        )
+        gate_init: str = option(
+            "identity", "Gates start at 1, or at random as published.", ("identity", "random")
+        )
+
+    ties_matrices = True
+
+    def __init__(self, group: Group, config: Options) -> None:
+        self.config, self.side, self.gated = config, group.gate, tuple(group.matrices)
+        self.base = params(group.tensors)
+        size = group.tensors[self.gated[0]].shape[self.side == "outputs"]
+        scale = float(config.gate_init == "random")
+        self.gate = TimeNetwork(config.time_features, config.gate_hidden, size, scale)
+
+    def _squash(self, z: jax.Array) -> jax.Array:
+        starts_at_one = self.config.gate_init == "identity"
+        if self.config.gate == "softmax":
+            return z.shape[-1] * jax.nn.softmax(z)
+        if self.config.gate == "tanh":
+            return jnp.tanh(z) + starts_at_one
+        return jax.nn.sigmoid(z) * (1 + starts_at_one)
+
+    def precompute(self, times: np.ndarray) -> Gates:
+        return self._squash(self.gate(times))
+
+    def assemble(self, row: jax.Array) -> Weights:
+        weights = values(self.base)
+        shape = (-1, 1) if self.side == "inputs" else (1, -1)
+        for name in self.gated:
+            if self.config.modulation == "additive":
+                offset = row - self._squash(jnp.zeros_like(row))
+                weights[name] += offset.reshape(shape) / math.sqrt(len(weights[name]))
+            else:
+                weights[name] *= row.reshape(shape)
+        return weights
+
+    @staticmethod
+    def _modulates(config: Options, slot: str) -> bool:
+        return config.modulation != "none" and config.modulate in ("both", slot)
+
+    @classmethod
+    def for_group(cls, group: Group, config: Options, slot: str) -> WeightSource:
+        is_gated = group.matrices and cls._modulates(config, slot)
+        return cls(group, config) if is_gated else Shared(group)
+
+    @classmethod
+    def for_norm(cls, group: Group, config: Options, slot: str) -> WeightSource:
+        is_gated = cls._modulates(config, slot)
+        return ShiftedNorm(group, config.time_features) if is_gated else Shared(group)
+
+    @classmethod
+    def unused_options(cls, config: Options) -> dict[str, str]:
+        names = ("time_features", "modulate", "gate", "gate_hidden", "gate_init")
+        return dict.fromkeys(names if config.modulation == "none" else (), "a model.modulation")
+
+    @classmethod
+    def config_problems(cls, config: Options, block: BlockSpec) -> Iterator[str]:
+        if config.modulate != "both" and len(block.mixers) < 2:
+            yield "model.modulate chooses between two mixers, and this model has one."

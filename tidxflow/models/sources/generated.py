@@ -1,0 +1,71 @@
+"""Weights that a network generates from t (Tong et al. 2025)."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from ...options import option
+from ..tensors import Group, Shape, Tensor, Weights, params, values
+from ..time import EMBEDDING, TimeNetwork
+from .base import SOURCES, Precomputed, WeightSource
+from .shared import Shared
+
+
+class GeneratedNorm(Precomputed):
+    """Scale 1 + U·e(t) and shift V·e(t), where U and V start at zero."""
+
+    def __init__(self, width: int, time_features: str) -> None:
+        self.time = TimeNetwork(time_features, EMBEDDING, EMBEDDING)
+        self.generator = params(dict.fromkeys(("scale", "shift"), Tensor((EMBEDDING, width))))
+
+    def precompute(self, times: np.ndarray) -> Weights:
+        e, generator = self.time(times), values(self.generator)
+        return {"scale": 1 + e @ generator["scale"], "shift": e @ generator["shift"]}
+
+
+def _generator(tensor: Tensor) -> Tensor:
+    def init(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+        return tensor.init(rng, shape) / math.sqrt(EMBEDDING)
+
+    return dataclasses.replace(tensor.stacked(EMBEDDING), init=init, role="other")
+
+
+@SOURCES.register
+class Generated(Precomputed):
+    """Linear maps W(t) = G·e(t) + W₀ and b(t) = F·e(t), and generated norms."""
+
+    class Options(WeightSource.Options):
+        time_features: str
+        generator_scale: float = option(
+            1.0, "Factor on the part of a generated matrix that varies with t.", above=0
+        )
+
+    def __init__(self, group: Group, config: Options) -> None:
+        self.scale = config.generator_scale
+        self.time = TimeNetwork(config.time_features, EMBEDDING, EMBEDDING)
+        self.base = params({n: t for n, t in group.tensors.items() if t.role != "bias"})
+        self.generator = params(
+            {n: _generator(t) for n, t in group.tensors.items() if t.role in ("matrix", "bias")}
+        )
+
+    def precompute(self, times: np.ndarray) -> Weights:
+        # One product for all depths reads the large generator once, not once a layer.
+        e = self.scale * self.time(times)
+        return {name: jnp.tensordot(e, g, 1) for name, g in values(self.generator).items()}
+
+    def assemble(self, row: Weights) -> Weights:
+        base = values(self.base)
+        return base | {name: x + base.get(name, 0.0) for name, x in row.items()}
+
+    def flops(self) -> int:
+        return 2 * sum(g.tensor.size for g in self.generator.values())
+
+    @classmethod
+    def for_group(cls, group: Group, config: Options, slot: str) -> WeightSource:
+        return cls(group, config) if group.matrices else Shared(group)
+
+    @classmethod
+    def for_norm(cls, group: Group, config: Options, slot: str) -> WeightSource:
+        return GeneratedNorm(group.tensors["scale"].size, config.time_features)

@@ -1,0 +1,18 @@
+"""One set of weights."""
+
+from ..tensors import Group, Weights, params, values
+from ..time import Time
+from .base import SOURCES, WeightSource
+
+
+@SOURCES.register
+class Shared(WeightSource):
+    """The same tensors at every depth."""
+
+    is_constant = ties_matrices = True
+
+    def __init__(self, group: Group, config: WeightSource.Options | None = None) -> None:
+        self.base = params(group.tensors)
+
+    def at(self, t: Time) -> Weights:
+        return values(self.base)

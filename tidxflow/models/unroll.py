@@ -1,0 +1,30 @@
+"""Any model as a list of plain layers with plain tensors, for export, analysis and conversion."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+
+from .block import BlockWeights
+from .language_model import LanguageModel
+from .spec import SegmentSpec
+
+
+class Layer(NamedTuple):
+    """One loop of a segment: x + step_size·block(x), or with None a step of another form."""
+
+    segment: SegmentSpec
+    t: float
+    step_size: float | None
+    weights: BlockWeights  # At t, the loop's end, as NumPy arrays.
+
+
+def unroll(model: LanguageModel, loops: int | None = None) -> Iterator[Layer]:
+    """Yields the layers in order. `loops` samples the core's weights at that many depths."""
+    for segment in model.segments.values():
+        spec = segment.spec
+        count = loops if loops and spec == model.spec.core else spec.loops
+        size = segment.rule.step_size
+        for t in ((i + 1) / count for i in range(count)):
+            weights = jax.device_get(segment.block.at(t))
+            yield Layer(spec, t, size and size * spec.loops / count, weights)

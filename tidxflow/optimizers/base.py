@@ -1,0 +1,62 @@
+"""What every optimiser must provide."""
+
+from typing import Any, ClassVar, TypeAlias
+
+import optax
+
+from ..options import option
+from ..parts import Part, Registry
+
+Transformation: TypeAlias = optax.GradientTransformation
+
+
+class UpdateRule(Part):
+    """Turns gradients into directions: one way for block matrices, and one for the rest."""
+
+    class Options(Part.Options):
+        beta1: float = option(0.9, "Decay of the momentum.", least=0, below=1)
+        beta2: float = option(
+            0.99, "Decay of Adam's second moment, or of Lion's momentum.", least=0, below=1
+        )
+        factors_as_matrices: bool = option(
+            False,
+            "Give low-rank factors, LoRA's too, the rule and the decay of block matrices. On for "
+            "a new run that has any.",
+            revised=True,
+        )
+
+    learning_rate: ClassVar[float]
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def for_matrices(self) -> Transformation:
+        return self.for_the_rest()
+
+    def for_the_rest(self) -> Transformation:
+        raise NotImplementedError
+
+    @classmethod
+    def config_defaults(cls, section: Any) -> dict[str, Any]:
+        return {"learning_rate": cls.learning_rate}
+
+
+class DecayingRule(UpdateRule):
+    class Options(UpdateRule.Options):
+        weight_decay: float = option(
+            0.0, "Decoupled decay of block matrices; 0.1 where the optimiser has it.", least=0
+        )
+
+    def decayed(self, rule: Transformation) -> Transformation:
+        decay = self.config.weight_decay
+        return optax.chain(rule, optax.add_decayed_weights(decay)) if decay else rule
+
+    def for_matrices(self) -> Transformation:
+        return self.decayed(self.for_the_rest())
+
+    @classmethod
+    def config_defaults(cls, section: Any) -> dict[str, Any]:
+        return super().config_defaults(section) | {"weight_decay": 0.1}
+
+
+OPTIMIZERS = Registry(UpdateRule, __package__, "optimizer.name={}")

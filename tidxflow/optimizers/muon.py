@@ -1,0 +1,106 @@
+"""Muon (Jordan et al. 2024): momentum whose singular values are all brought near 1.
+
+It computes what `optax.contrib.scale_by_muon` does and has its state, in fewer products.
+"""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from ..kernels.backends import pad_to, platform
+from ..models import Params
+from ..options import option
+from .base import OPTIMIZERS, DecayingRule, Transformation
+
+Matrices = Float[Array, "count rows columns"]  # With no more rows than columns.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+_LAUNCH_BOUND = 512  # Up to this size, a product takes an accelerator no longer than its launch.
+
+
+def _factor(gram: jax.Array) -> jax.Array:
+    """One Newton-Schulz step multiplies X by this polynomial of XXᵀ."""
+    a, b, c = _COEFFICIENTS
+    eye = np.eye(gram.shape[-1], dtype=np.float32)
+    return a * eye + (b * eye + c * gram) @ gram
+
+
+def orthogonalise(x: Matrices) -> Matrices:
+    x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-8
+    # Iterating on XXᵀ alone is cheaper for a wide X, but needs true float32 products.
+    if platform() == "cpu" and x.shape[2] > 1.5 * x.shape[1]:
+        gram = x @ x.mT
+        total = factor = _factor(gram)
+        for _ in range(_ITERATIONS - 1):
+            gram = factor @ gram @ factor
+            factor = _factor(gram)
+            total = factor @ total
+        return total @ x
+    for _ in range(_ITERATIONS):
+        x = _factor(x @ x.mT) @ x
+    return x
+
+
+def _batch_shape(x: jax.Array) -> tuple[int, int]:
+    """Rows of zeros change nothing, and let a small matrix share the launches of a square one."""
+    rows, columns = sorted(x.shape[-2:])
+    return columns if platform() != "cpu" and columns <= _LAUNCH_BOUND else rows, columns
+
+
+def _orthogonalise_by_shape(tensors: list[jax.Array]) -> list[jax.Array]:
+    """Matrices of one shape, or of its transpose, go through each product together."""
+    groups, results = collections.defaultdict(list), {}
+    for i, x in enumerate(tensors):
+        is_tall = x.shape[-2] > x.shape[-1]
+        stack = (x.mT if is_tall else x).reshape(-1, *sorted(x.shape[-2:]))  # A row for each layer.
+        groups[_batch_shape(x)].append((i, is_tall, stack))
+    for (rows, _), members in groups.items():
+        done = orthogonalise(jnp.concatenate([pad_to(stack, 1, rows) for *_, stack in members]))
+        for i, is_tall, stack in members:
+            own, done = done[: len(stack), : stack.shape[1]], done[len(stack) :]
+            scale = 1.0 if is_tall else (stack.shape[2] / stack.shape[1]) ** 0.5
+            results[i] = scale * (own.mT if is_tall else own).reshape(tensors[i].shape)
+    return [results[i] for i in range(len(tensors))]
+
+
+def scale_by_muon(beta: float) -> Transformation:
+    """With Nesterov momentum, on tensors whose last two axes are (inputs, outputs)."""
+
+    def init(params: Params) -> optax.contrib.MuonState:
+        zeros = optax.tree.zeros_like(params)
+        return optax.contrib.MuonState(jnp.int32(0), zeros, jnp.array(_COEFFICIENTS))
+
+    def update(
+        grads: Params, state: optax.contrib.MuonState, params: Params | None = None
+    ) -> tuple[Params, optax.contrib.MuonState]:
+        count = optax.safe_increment(state.count)
+        mu = optax.tree.update_moment(grads, state.mu, beta, 1)
+        old, new = beta / (1 - beta ** (count + 1)), (1 - beta) / (1 - beta**count)
+        ahead, tree = jax.tree.flatten(jax.tree.map(lambda m, g: old * m + new * g, mu, grads))
+        return jax.tree.unflatten(tree, _orthogonalise_by_shape(ahead)), state._replace(
+            count=count, mu=mu
+        )
+
+    # A chain, because stored optimiser states have its paths.
+    return optax.chain(Transformation(init, update), optax.identity())
+
+
+@OPTIMIZERS.register
+class Muon(DecayingRule):
+    """Muon for block matrices, and Adam for the rest."""
+
+    class Options(DecayingRule.Options):
+        adam_ratio: float = option(0.3, "With Muon, Adam's rate over Muon's.", above=0)
+
+    learning_rate = 0.02
+
+    def for_matrices(self) -> Transformation:
+        return self.decayed(scale_by_muon(self.config.beta1))
+
+    def for_the_rest(self) -> Transformation:
+        adam = optax.scale_by_adam(self.config.beta1, self.config.beta2)
+        return optax.chain(adam, optax.scale(self.config.adam_ratio))

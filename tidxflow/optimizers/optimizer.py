@@ -1,0 +1,116 @@
+"""A run's whole optimiser: clipping, the chosen rule and the schedule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from ..errors import UserError
+from ..models import Params, Tensor
+from ..parts import Choice
+from .base import Transformation, UpdateRule
+
+_SMALL = 2**16  # On a GPU, summing a tensor of this size takes no longer than the launch.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The share of the peak rate at each step, from 1. It is never zero."""
+
+    steps: int
+    warmup: float
+    decay: float | None  # The share of the steps with a linear fall. None: a cosine.
+
+    def __call__(self, step: jax.Array | int) -> jax.Array:
+        warmup = max(self.warmup * self.steps, 1)
+        if self.decay is None:
+            cosine = optax.cosine_decay_schedule(1.0, self.steps + 1 - warmup, alpha=1e-4)
+            return jnp.minimum(step / warmup, cosine(jnp.maximum(step - warmup, 0)))
+        fall = (self.steps + 1 - step) / max(self.decay * self.steps, 1)
+        return jnp.minimum(1.0, jnp.minimum(step / warmup, fall))
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    rule: Choice[UpdateRule] | Callable[..., Transformation]  # Ours, or a user's function.
+    clip: float
+    schedule: Schedule
+    adapters_only: bool
+
+
+def _join_small(tree: Params) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Params]]:
+    """The large tensors and one vector of all the small ones, and the way back."""
+    large = [name for name, x in tree.items() if x.size > _SMALL]
+    vector, split = ravel_pytree({name: x for name, x in tree.items() if name not in large})
+
+    def undo(joined: list[jax.Array]) -> Params:
+        return split(joined[0]) | dict(zip(large, joined[1:], strict=True))
+
+    return [vector, *(tree[name] for name in large)], undo
+
+
+def _clip(norm: float) -> Transformation:
+    def clip(grads: Params, _: Params) -> Params:
+        joined, undo = _join_small(grads)
+        return undo(optax.clip_by_global_norm(norm).update(joined, optax.EmptyState())[0])
+
+    return optax.stateless(clip) if norm else optax.identity()
+
+
+class Optimizer:
+    def __init__(self, spec: OptimizerSpec, tensors: dict[str, Tensor]) -> None:
+        self.spec, with_factors = spec, isinstance(spec.rule, Choice)
+        with_factors = with_factors and spec.rule.options.factors_as_matrices  # type: ignore[union-attr]
+        roles = ("matrix", "factor") if with_factors else ("matrix",)
+        self.labels = {
+            name: "matrices" if tensor.role in roles else "rest"
+            for name, tensor in tensors.items()
+            if not spec.adapters_only or ".adapters." in name
+        }
+
+    def _chain(self, rate: jax.Array | float) -> Transformation:
+        chosen, clip = self.spec.rule, _clip(self.spec.clip)
+        if not isinstance(chosen, Choice):
+            return optax.chain(clip, chosen(learning_rate=rate))
+        rule = chosen.part(chosen.options)
+        rules = {"matrices": rule.for_matrices(), "rest": rule.for_the_rest()}
+        used = {label: rules[label] for label in sorted(set(self.labels.values()))}
+        return optax.chain(
+            clip, optax.partition(used, self.labels), optax.scale_by_learning_rate(rate)
+        )
+
+    def trainable(self, params: Params) -> Params:
+        return {name: params[name] for name in self.labels}
+
+    def init(self, params: Params) -> optax.OptState:
+        return self._chain(1.0).init(self.trainable(params))
+
+    def update(
+        self,
+        params: Params,
+        state: optax.OptState,
+        grads: Params,
+        step: jax.Array,
+        peak_rate: jax.Array,
+    ) -> tuple[Params, optax.OptState, dict[str, jax.Array]]:
+        own, rate = self.trainable(params), peak_rate * self.spec.schedule(step)
+        updates, state = self._chain(rate).update(grads, state, own)
+        metrics = {"gradient_norm": optax.tree.norm(_join_small(grads)[0]), "learning_rate": rate}
+        return params | optax.apply_updates(own, updates), state, metrics
+
+
+def checked_function(name: str, function: object) -> Callable[..., Transformation]:
+    """A user's optimiser, once it is known to be what `Optimizer` will call."""
+    try:
+        if callable(function) and isinstance(function(learning_rate=1.0), Transformation):
+            return function
+        problem = "it gives something else"
+    except TypeError as error:
+        problem = str(error)
+    raise UserError(
+        f"optimizer.name={name} must be a function that takes learning_rate and returns an optax "
+        f"optimiser: {problem}."
+    )
