@@ -103,8 +103,11 @@ for platform, kind in (("cuda", "NVIDIA A100-SXM4-40GB"), ("tpu", "TPU v5 lite")
     for name in ("tis", "mamba"):
         config = resolve(get_config(name), {"model.depth": 2, "mesh.fsdp": 2})
         device = jax.sharding.AbstractDevice(kind, 1, platform)
-        mesh = make_mesh(config).abstract_mesh.update(abstract_device=device)
-        with jax.sharding.use_abstract_mesh(mesh):
+        # The devices stay CPUs, since cuDNN's lowering wants some, and the mesh calls them others.
+        mesh = make_mesh(config)
+        vars(mesh)["abstract_mesh"] = mesh.abstract_mesh.update(abstract_device=device)
+        jax.clear_caches()
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             traced = Program(config, 256, mesh).trace(8)
             text = traced.lower(lowering_platforms=(platform,)).as_text()
         kernels = "linear_scan_backward|selective_scan_backward|fmhaSoftmaxBackward|splash_mha_dq"
