@@ -19,10 +19,11 @@ from tidxflow.interop.formats import FORMATS
 from tidxflow.models import MIXERS, RULES, SOURCES
 from tidxflow.optimizers import OPTIMIZERS
 from tidxflow.options import about
+from tidxflow.tasks import TASKS
 
 PAGE = Path(__file__).with_name("configuration.md")
 PARTS = {"`model.sharing`": SOURCES, "Mixer": MIXERS, "`model.step`": RULES}
-PARTS |= {"`optimizer.name`": OPTIMIZERS, "`export --format`": FORMATS}
+PARTS |= {"Task": TASKS, "`optimizer.name`": OPTIMIZERS, "`export --format`": FORMATS}
 MARKER = "<!-- The rest is written by docs/generate.py. -->\n"
 
 

@@ -37,6 +37,11 @@ def tiny(spec, corpus, settings=()):
     )
 
 
+def data_config(**settings):
+    """As a new run would have it."""
+    return resolve({}, {f"data.{key}": value for key, value in settings.items()}).data
+
+
 def flags(corpus, settings=()):
     values = SHORT | {"data.path": corpus} | dict(settings)
     return ["--config=tis:tiny", *(f"--config.{key}={value}" for key, value in values.items())]

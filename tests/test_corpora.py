@@ -1,6 +1,7 @@
 """The named corpora, downloads and TFDS. Downloads go to a server on loopback only."""
 
 import dataclasses
+import gzip
 import hashlib
 import http.server
 import io
@@ -9,8 +10,10 @@ import tarfile
 import threading
 import zipfile
 
+import fake_hub
+import pyarrow.parquet
 import pytest
-from helpers import prose, refuse, succeed
+from helpers import data_config, finish, launch, prose, refuse, succeed
 
 from tidxflow import UserError
 from tidxflow.config import DataConfig
@@ -198,7 +201,70 @@ def test_any_tfds_text_set(folders, offline):
         def _split_generators(self, dl_manager):
             raise ModuleNotFoundError("No module named 'tensorflow'")
 
-    splits = prepare(DataConfig(name="tfds:otter_tales")).splits
-    assert [len(splits[name].tokens) for name in ("train", "validation")] == [45 * 8, 5 * 8]
+    class WithDev(OtterTales):
+        def _split_generators(self, dl_manager):
+            return {name: self._generate_examples() for name in ("train", "dev")}
+
+    def sizes(config):
+        return [len(split.tokens) for split in prepare(config).splits.values()]
+
+    assert "data.text_field" in refuse("prepare", "--config.data.name=tfds:otter_tales")
+    assert sizes(data_config(name="tfds:otter_tales", text_field="tale")) == [45 * 8, 5 * 8]
+    assert sizes(data_config(name="tfds:with_dev", text_field="tale")) == [50 * 8, 50 * 8]
+    assert sizes(data_config(name="tfds:with_dev", rules=1)) == [45 * 8, 5 * 8]
     assert "optional extra" in refuse("prepare", "--config.data.name=tfds:needs_tensorflow")
     assert "TFDS catalog" in refuse("prepare", "--config.data.name=tfds:no_such_set")
+
+
+def test_enwik8_is_split_by_bytes_between_characters(folders, offline, monkeypatch):
+    content = ("x" * 1799 + "é" + "y" * 99 + "z" * 100).encode()
+    with zipfile.ZipFile(folders / "enwik8.zip", "w") as archive:
+        archive.writestr("enwik8", content)
+    checksum = sha256((folders / "enwik8.zip").read_bytes())
+    monkeypatch.setattr(corpora, "ENWIK8", dataclasses.replace(corpora.ENWIK8, sha256=checksum))
+    found = [
+        split.tokens.tobytes() for split in prepare(data_config(name="enwik8")).splits.values()
+    ]
+    assert found == [b"x" * 1799, "é".encode() + b"y" * 99, b"z" * 100]
+
+
+def hub_files():
+    def parquet(first):
+        sink = io.BytesIO()
+        texts = [f"document {first + i:04}" for i in range(500)]
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts, "id": texts}), sink)
+        return sink.getvalue()
+
+    def json_lines(first):
+        return gzip.compress(
+            b"".join(b'{"text": "document %04d"}\n' % (first + i) for i in range(500))
+        )
+
+    return {
+        "allenai/c4": {
+            "en/c4-train.00000-of-01024.json.gz": json_lines(0),
+            "en/c4-train.00001-of-01024.json.gz": b"never read",
+            "en/c4-validation.00000-of-00008.json.gz": json_lines(5000),
+            "multilingual/c4-af.tfrecord-00000-of-00064.json.gz": b"never read",
+        },
+        "Skylion007/openwebtext": {
+            "plain_text/train-00000-of-00080.parquet": parquet(0),
+            "plain_text/train-00001-of-00080.parquet": b"never read",
+        },
+        "HuggingFaceFW/fineweb-edu": {
+            "sample/10BT/000_00000.parquet": parquet(0),
+            "sample/10BT/001_00000.parquet": b"never read",
+        },
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", corpora.ON_THE_HUB)
+def test_a_corpus_on_the_hub_is_read_only_as_far_as_needed(name, folders):
+    with fake_hub.serve(hub_files()) as url:
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(folders), "HF_HUB_DISABLE_XET": "1"}
+        words = ("prepare", f"--config=tis:tiny,{name}", "--config.data.max_tokens=1400")
+        result, _ = finish(launch(*words, env=env))
+    assert result["corpus"] == name and result["train"]["tokens"] == 1400
+    assert result["train"]["beginning"].startswith("document 000")
+    assert result["validation"]["tokens"] == (500 * 14 if name == "c4" else 11 * 14)

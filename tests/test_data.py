@@ -1,21 +1,26 @@
 """A user's own files, tokenizers, windows and the token cache."""
 
+import bz2
 import concurrent.futures
 import csv
 import gzip
 import io
 import json
+import lzma
 import random
+import re
+import shutil
 
+import fsspec
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import prose, refuse, succeed, tiny
+from helpers import data_config, finish, launch, prose, refuse, succeed, tiny
 
-from tidxflow.config import DataConfig
-from tidxflow.data import cache, prepare, read_tokenizer, text
+from tidxflow.data import cache, prepare, read_tokenizer, text, vocabulary
 from tidxflow.data.batches import TrainingBatches
+from tidxflow.data.tokenizers import Characters
 from tidxflow.data.windows import cover, evaluation_windows, example_windows
 
 TEXT = prose(200)
@@ -39,7 +44,7 @@ def write(folder, files):
 
 
 def texts(path, **settings):
-    dataset = prepare(DataConfig(path=str(path), **settings))
+    dataset = prepare(data_config(path=str(path), **settings))
     return {
         name: dataset.tokenizer.decode(split.tokens.tolist())
         for name, split in dataset.splits.items()
@@ -51,8 +56,13 @@ SAVED_AS = {
     "crlf": lambda s: s.replace("\n", "\r\n").encode(),
     "utf16": lambda s: s.replace("\n", "\r\n").encode("utf-16"),
     "utf16be": lambda s: ("\ufeff" + s).encode("utf-16-be"),
-    "gzip": lambda s: gzip.compress(s.encode()),
+    "gz": lambda s: gzip.compress(s.encode()),
+    "bz2": lambda s: bz2.compress(s.encode()),
+    "xz": lambda s: lzma.compress(s.encode()),
+    # In two frames, as parallel compressors write it.
+    "zst": lambda s: b"".join(pyarrow.compress(x.encode(), "zstd", True) for x in (s[:99], s[99:])),
 }
+CODECS = ("gz", "bz2", "xz", "zst")
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
@@ -60,7 +70,7 @@ SAVED_AS = {
     ("suffix", "content"), [("txt", TEXT), ("jsonl", JSONL), ("csv", as_csv())], ids=len
 )
 def test_files_as_people_save_them(tmp_path, saved_as, suffix, content):
-    name = f"mes données [1]/Été 2.{suffix.upper()}" + ".GZ" * (saved_as == "gzip")
+    name = f"mes données [1]/Été 2.{suffix.upper()}" + f".{saved_as.upper()}" * (saved_as in CODECS)
     write(tmp_path, {name: SAVED_AS[saved_as](content), "mes données [1]/.DS_Store": b"\0\1"})
     assert texts(tmp_path / "mes données [1]") == texts(
         write(tmp_path, {f"clean.{suffix}": content})
@@ -125,7 +135,16 @@ def test_a_glob_chooses_files(tmp_path):
         ({"a.txt.gz": gzip.compress(TEXT.encode())[:-40]}, ["a.txt.gz", "Cannot read"]),
         ({"a.jsonl": '{"text": "a"}\n\n{"text": \n'}, ["a.jsonl, line 3", "data.format"]),
         ({"a.jsonl": '{"a": "x", "b": "y"}\n'}, ["a.jsonl, line 1", "data.text_field"]),
-        ({"a.jsonl": '{"text": "a"}\n{"text": null}\n'}, ["a.jsonl, line 2", "data.text_field"]),
+        ({"a.jsonl": '{"text": "a"}\n{"text": [1]}\n'}, ["a.jsonl, line 2", "data.text_field"]),
+        ({"a.jsonl": '{"id": "a17", "n": 1}\n'}, ["a.jsonl, line 1", "data.text_field"]),
+        ({"a.jsonl": '{"text": "a", "text": "b"}\n'}, ["a.jsonl, line 1", "several fields"]),
+        ({"a.jsonl": '{"messages": ["hi"]}\n'}, ["a.jsonl, line 1", "role"]),
+        ({"a.tsv": 'text\n"a\nb"\nc\n'}, ["a.tsv", "data.quoting"]),
+        ({"a.jsonl": '{"id": 0}\n{"id": 1, "text": "a"}\n'}, ["line 2", "data.text_field"]),
+        ({"a.arrow": "not arrow"}, ["a.arrow", "data.format"]),
+        ({"a.txt": TEXT, "a_val.txt": TEXT}, ["a_val.txt", "may be a split"]),
+        ({"a_train.txt": TEXT, "a_val.txt": TEXT, "b.txt": TEXT}, ["may be a split"]),
+        ({"Otter.txt": TEXT, "Heron.txt": TEXT, "Test.txt": TEXT}, ["Test.txt", "an article"]),
         (
             {"a.jsonl": '{"prompt": "a", "completion": "b"}\n{"prompt": "c"}'},
             ["line 2", "data.completion_field"],
@@ -153,7 +172,7 @@ def test_the_encoding_setting_cures_a_windows_file(tmp_path):
 @pytest.mark.parametrize("kind", ["byte", "char", "word", "bpe"])
 def test_tokenizers_round_trip_whatever_the_piece_size(corpus, tmp_path, monkeypatch, kind):
     dataset = prepare(
-        DataConfig(path=str(corpus), tokenizer=kind, vocab_size=300 * (kind == "bpe"))
+        data_config(path=str(corpus), tokenizer=kind, vocab_size=300 * (kind == "bpe"))
     )
     (tmp_path / "saved.json").write_text(dataset.tokenizer.to_json())
     tokenizer = read_tokenizer(tmp_path / "saved.json")
@@ -188,10 +207,14 @@ def test_only_completions_are_scored(tmp_path):
         json.dumps({"prompt": f"{i}+1=", "completion": i + 1}) + "\n" for i in range(50)
     )
     path = write(tmp_path, {"a.jsonl": pairs})
-    split = prepare(DataConfig(path=path)).splits["train"]
-    for tokens, scored in zip(*TrainingBatches(split, tiny("tis", path)).read(1), strict=True):
-        prompt = bytes(tokens[: scored.argmax()].tolist()).decode()
-        assert bytes(tokens[scored].tolist()).decode() == f"{int(prompt.removesuffix('+1=')) + 1}\n"
+    split = prepare(data_config(path=path)).splits["train"]
+    for inputs, targets, scored in zip(
+        *TrainingBatches(split, tiny("tis", path)).read(1)[:3], strict=True
+    ):
+        prompt = bytes(inputs[: scored.argmax() + 1].tolist()).decode()
+        assert (
+            bytes(targets[scored].tolist()).decode() == f"{int(prompt.removesuffix('+1=')) + 1}\n"
+        )
     windows = evaluation_windows(split, 32)
     assert (windows[:, 2] - windows[:, 1]).sum() == split.stats["bytes"]
 
@@ -210,7 +233,7 @@ def test_windows_score_each_target_once():
 
 
 def test_batches_follow_from_the_seed_alone(corpus):
-    split = prepare(DataConfig(path=str(corpus))).splits["train"]
+    split = prepare(data_config(path=str(corpus))).splits["train"]
 
     def batches(name, seed):
         return TrainingBatches(split, tiny(name, corpus, {"seed": seed}))
@@ -219,7 +242,9 @@ def test_batches_follow_from_the_seed_alone(corpus):
     assert np.array_equal(ours.read(3)[0], batches("transformer", 1).read(3)[0])
     assert not np.array_equal(ours.read(3)[0], batches("tis", 2).read(3)[0])
     assert np.array_equal(ours.read(3)[0][2:6], ours.read(3, range(2, 6))[0])
-    epoch = np.concatenate([ours.read(step)[0] for step in range(1, 100)])[: ours.epoch_size, :-1]
+    epoch = np.concatenate([ours.read(step)[0] for step in range(1, 100)])[
+        : (len(split.tokens) - 1) // 32
+    ]
     assert sorted(map(tuple, epoch)) == sorted(
         map(tuple, split.tokens[: epoch.size].reshape(-1, 32))
     )
@@ -232,6 +257,179 @@ def test_the_cache_is_filled_once_and_follows_content(tmp_path, monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         found = list(pool.map(texts, [path] * 4))
     assert len(fills) == 1 and all(result == found[0] for result in found)
-    (fills[0] / "train.tokens").write_bytes(b"cut")
-    assert texts(path) == found[0]
+    other = Characters([chr(i) for i in range(256, 512)]).to_json().encode()
+    for name, damage in (
+        ("train.tokens", lambda content: b"cut"),
+        ("validation.tokens", lambda content: b"?" + content[1:]),
+        ("tokenizer.json", lambda content: other),
+        ("entry.json", lambda content: content.replace(b'"bytes": ', b'"bytes": 1')),
+    ):
+        before = len(fills)
+        (fills[0] / name).write_bytes(damage((fills[0] / name).read_bytes()))
+        assert texts(path) == found[0] and len(fills) == before + 1
     assert texts(write(tmp_path, {"a.txt": prose(5000, seed=8)})) != found[0]
+
+
+def lines_of(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def documents(path, **settings):
+    return sorted("".join(texts(path, **settings).values()).splitlines())
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_cut_or_damaged_shard_is_refused(codec, tmp_path):
+    whole = SAVED_AS[codec](JSONL)
+    for content in whole[:-20], whole[:12] + bytes(20) + whole[32:]:
+        path = write(tmp_path, {f"a.jsonl.{codec}": content})
+        assert f"a.jsonl.{codec}" in refuse("prepare", f"--config.data.path={path}")
+
+
+def test_the_same_rows_give_the_same_loss_in_every_format(finished, tmp_path):
+    # A column that cannot become Python's, a repeated one, and a null text.
+    never = pyarrow.array([2**62] * 61, pyarrow.timestamp("ms"))
+    table = pyarrow.table([never, [*RECORDS, None], never], ["when", "text", "when"])
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    saved = {"state.json": "{}", "dataset_info.json": "{}", "cache-0123456789abcdef.arrow": "x"}
+    write(
+        tmp_path / "saved",
+        {f"train/{n}": x for n, x in saved.items()} | {"dataset_dict.json": "{}"},
+    )
+    for name, new in (
+        ("saved/train/data-00000-of-00001.arrow", pyarrow.ipc.new_stream),
+        ("a.feather", pyarrow.ipc.new_file),
+    ):
+        with new(tmp_path / name, table.schema) as writer:
+            writer.write_table(table, 7)
+    odd = JSONL.replace('{"id": 1,', f'{{"id": {"9" * 5000}, "id": {{"a": 1, "a": "\t"}},')
+    write(
+        tmp_path,
+        {"a.jsonl": '{"text": null}\n{"text": NaN}\n' + odd, "a.jsonl.zst": SAVED_AS["zst"](JSONL)},
+    )
+    names = ("a.jsonl", "a.jsonl.zst", "a.parquet", "a.feather", "saved")
+    assert all(
+        texts(tmp_path / name) == texts(write(tmp_path, {"b.jsonl": JSONL})) for name in names
+    )
+    results = [
+        succeed("eval", f"--workdir={finished}", f"--config.data.path={tmp_path / n}")
+        for n in names
+    ]
+    assert all(result == results[0] for result in results)
+
+
+def test_prepare_shows_what_it_read(tmp_path):
+    write(tmp_path, {"train.jsonl": JSONL, "dev.jsonl": JSONL[: JSONL.index('{"id": 9')]})
+    result, log = finish(launch("prepare", f"--config.data.path={tmp_path}"))
+    beginning = "\n".join(RECORDS)[:200]
+    assert (result["train"]["field"], result["train"]["beginning"]) == ("'text'", beginning)
+    assert result["validation"]["files"] == [str(tmp_path / "dev.jsonl")]
+    assert all(word in log for word in ("dev.jsonl", "field 'text'", repr(beginning)))
+
+
+ARTICLES = ("Otter.txt", "Train_robbery.txt", "Turing_test.txt", "Val_Kilmer.txt", "dev tools.md")
+
+
+def test_a_folder_of_articles_is_all_training_text(tmp_path):
+    markers = ("_SUCCESS", "_committed_17", "_temporary/0/part", "SHA256SUMS", "Otter.txt.md5")
+    write(tmp_path / "all", {name: name * 9 for name in (*ARTICLES, *markers, "__init__.py")})
+    write(tmp_path, {"elsewhere/Heron.txt": "Heron.txt" * 9})
+    (tmp_path / "all" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "loop").symlink_to(tmp_path / "all")
+    found = texts(tmp_path / "all")
+    assert list(found) == ["train", "validation"]
+    assert documents(tmp_path / "all") == sorted(
+        name * 9 for name in (*ARTICLES, "__init__.py", "Heron.txt")
+    )
+
+
+def test_a_plainly_named_split_may_stand_beside_any_files(tmp_path):
+    write(
+        tmp_path,
+        {"Val_Kilmer.txt": "a", "b.txt": "b", "valid-00000-of-00001.txt.gz": gzip.compress(b"c")},
+    )
+    assert texts(tmp_path) == {"train": "a\nb\n", "validation": "c"}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_held_out_share_is_of_the_text(seed, tmp_path):
+    rng = random.Random(seed)
+    sizes = [int(20 * rng.paretovariate(0.9)) for _ in range(300)]
+    sizes = [min(size, 20_000) for size in sizes]
+    rows = lines_of({"text": f"{seed} {i} " + "x" * size} for i, size in enumerate(sizes))
+    found = texts(write(tmp_path, {"a.jsonl": rows}))
+    assert len(found["validation"]) / len("".join(found.values())) == pytest.approx(0.1, abs=0.012)
+
+
+def test_a_lone_quote_in_a_tsv_is_text(tmp_path):
+    cells = ['"Stop, he said', "plain", 'a 5" nail', 'at last"', '"Yes"', "the end"]
+    rows = "".join(f'"{i}\t{cell}\n' for i, cell in enumerate(cells))
+    assert documents(write(tmp_path, {"a.tsv": "id\ttext\n" + rows})) == sorted(cells)
+    one_column = write(tmp_path, {"b.tsv": "text\n" + "\n".join(cells)})
+    assert documents(one_column, quoting="none") == sorted(cells)
+    quoted = 'id\ttext\n1\t"say ""hi"""\n2\tplain\n'
+    assert documents(write(tmp_path, {"c.tsv": quoted})) == ["plain", 'say "hi"']
+
+
+@pytest.mark.parametrize("kind", ["byte", "char", "word", "bpe"])
+def test_a_long_record_is_tokenized_in_parts_to_the_same_tokens(kind, tmp_path, monkeypatch):
+    write(
+        tmp_path,
+        {"train.jsonl": lines_of([{"text": TEXT}]), "dev.jsonl": lines_of([{"text": TEXT}])},
+    )
+    monkeypatch.setattr(text, "PIECE_SIZE", 100)
+    dataset = prepare(data_config(path=tmp_path, tokenizer=kind, vocab_size=300 * (kind == "bpe")))
+    end, split = dataset.tokenizer.end_id, dataset.splits["validation"]
+    assert split.tokens.tolist() == dataset.tokenizer.encode(TEXT) + [end] * (end is not None)
+    assert split.stats["words"] == len(TEXT.split()) + TEXT.count("\n")
+
+
+def test_the_bpe_trainer_never_sees_a_long_word():
+    line = "ab " * 999 + "x" * 5000 + " " * 3000 + "y\n"
+    sample = list(vocabulary._bpe_sample(iter([line])))
+    assert "".join(sample) == line
+    assert max(len(run) for part in sample for run in re.findall(r"\S+|\s+", part)) <= 256
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_max_tokens_reads_only_the_first_part(name, tmp_path):
+    """What comes long after is broken, and must not be reached."""
+    sound = (
+        prose(30_000) if name == "a.txt" else lines_of({"text": f"{i} {i}"} for i in range(90_000))
+    )
+    path = write(tmp_path, {name: sound.encode() + b"\xff"})
+    found = texts(path, max_tokens=5000)
+    assert len(found["train"].encode()) == 5000 and 450 < len(found["validation"]) < 700
+    if name == "a.txt":
+        assert found["train"][:4500] + found["validation"] == sound[:5000]
+    else:
+        assert not set(found["train"].splitlines()[:-1]) & set(found["validation"].splitlines())
+
+
+def test_an_fsspec_address(tmp_path):
+    files = {
+        "train/a.jsonl.zst": SAVED_AS["zst"](JSONL),
+        "dev/b.jsonl": JSONL.encode(),
+        "_SUCCESS": b"",
+    }
+    store = fsspec.filesystem("memory")
+    store.pipe({f"/corpus/{name}": content for name, content in files.items()})
+    assert texts("memory://corpus") == texts(write(tmp_path, files))
+    assert (
+        texts("memory://corpus/*/b.*")
+        == texts("memory://corpus/dev/b.jsonl")
+        == texts(tmp_path / "dev")
+    )
+    assert "matches no file" in refuse("prepare", "--config.data.path=memory://absent")
+    assert "Cannot list" in refuse("prepare", "--config.data.path=nothing://corpus")
+
+
+@pytest.mark.parametrize("name", ["tokens/validation.tokens", "tokenizer.json"])
+def test_a_runs_damaged_tokens_or_swapped_tokenizer_are_found(name, copied, finished):
+    other = Characters([chr(i) for i in range(256)]).to_json().encode()
+    content = (copied / name).read_bytes()
+    (copied / name).write_bytes(other if name == "tokenizer.json" else content[::-1])
+    assert name.split(".")[0] in refuse("eval", f"--workdir={copied}")
+    if name != "tokenizer.json":
+        shutil.rmtree(copied / "tokens")
+        assert succeed("eval", f"--workdir={copied}") == succeed("eval", f"--workdir={finished}")

@@ -15,7 +15,7 @@ def test_the_configuration_reference_is_generated_from_the_code():
     assert generate["PAGE"].read_text() == generate["page"](), "run `make docs`"
 
 
-@pytest.mark.parametrize("name", ["my_parts.py", "my_rule.py"])
+@pytest.mark.parametrize("name", ["my_parts.py", "my_rule.py", "my_task.py"])
 def test_the_plugin_example_is_the_tested_one(name):
     example = (ROOT / "examples" / name).read_text()
     assert (

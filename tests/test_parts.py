@@ -62,6 +62,7 @@ def test_a_users_rule_reads_its_option():
         ({"model.step": "my_parts:Blend"}, "tidxflow.DepthRule"),
         ({"model.step": "user_parts:Twice"}, "stage_times"),
         ({"model.first_mixer": "user_parts:WholeMean"}, "not causal"),
+        ({"model.first_mixer": "user_parts:Unpacked", "data.pack": True}, "context.positions"),
         ({"model.second_mixer": "user_parts:OneAhead"}, "not causal"),
         ({"model.first_mixer": "user_parts:WholeMean", "data.seq_len": 1024}, "not causal"),
     ],

@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, call, losses, refuse, succeed
 
 import tidxflow
+from tidxflow.config import get_config, resolve
 from tidxflow.data import prepare
 from tidxflow.data.batches import TrainingBatches
 from tidxflow.models import declared, initial_values
@@ -81,9 +82,10 @@ def test_a_half_trained_run_ends_as_it_did(name, release_1):
     folder = release_1 / "workdirs" / name
     config, then = Workdir(folder).record().config, expected(folder)
     batches = TrainingBatches(prepare(config.data).splits["train"], config)
-    assert {step: batches.read(int(step))[0].tolist() for step in then["batches"]} == then[
-        "batches"
-    ]
+    assert all(
+        batches.read(int(step)).inputs.tolist() == [row[:-1] for row in rows]
+        for step, rows in then["batches"].items()
+    )
     keys = ("model.width", "model.dropout", "optimizer.name", "train.steps", "train.sample_tokens")
     keys += ("data.seq_len", "data.path", "data.tokenizer")
     words = [f"--config.{key}={config.flat()[key]}" for key in keys]
@@ -162,3 +164,15 @@ def test_a_failed_export_can_be_tried_again(finished, tmp_path, monkeypatch):
     succeed(*words)
     assert tidxflow.load(tmp_path).step == 12 and len(list(tmp_path.iterdir())) == 4
     assert "not an empty folder" in refuse(*words)
+
+
+@pytest.mark.parametrize("name", names("corpora"))
+def test_a_run_on_files_that_are_now_read_otherwise_keeps_its_batches(name, release_1):
+    then = expected(release_1 / "corpora" / name)
+    config = resolve(get_config("tis:tiny"), then["settings"] | {"data.rules": 1})
+    dataset = prepare(config.data)
+    assert dataset.describe()["fingerprint"] == then["fingerprint"]
+    assert dataset.tokenizer.fingerprint == then["tokenizer"]
+    batch = TrainingBatches(dataset.split("train"), config).read(2)
+    assert (batch.targets * batch.scored).tolist() == then["targets"]
+    assert [split.stats["words"] for split in dataset.splits.values()] == then["words"]

@@ -60,6 +60,7 @@ def test_eval_options(finished, tmp_path):
     assert evaluate("--step=4")["loss"] > plain["loss"] == evaluate("--step=best")["loss"]
     (tmp_path / "other.txt").write_text("x" * 1000)
     assert evaluate(f"--config.data.path={tmp_path / 'other.txt'}")["tokens"] == 99
+    assert "limit of 10,000" in refuse("eval", f"--workdir={finished}", "--depth=100000000")
     assert "4, 8, 12" in refuse("eval", f"--workdir={finished}", "--step=5")
     assert "no test split" in refuse("eval", f"--workdir={finished}", "--split=test")
 

@@ -69,3 +69,10 @@ class Twice(tidxflow.DepthRule):
 
 def heavy_ball(learning_rate):
     return optax.sgd(100 * learning_rate, momentum=0.9)
+
+
+class Unpacked(Attention):
+    """It inherits the claim to keep examples apart, and breaks it."""
+
+    def attend(self, weights, q, k, v, cache, context):
+        return jnp.cumsum(v, 2), cache

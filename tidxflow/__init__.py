@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .inference.trained import TrainedModel, load
     from .models import DepthRule, Group, Mixer, Tensor, WeightSource, matrix
     from .options import option
+    from .tasks import Task
     from .training.job import train
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Group",
     "Mixer",
     "RunError",
+    "Task",
     "Tensor",
     "TrainedModel",
     "UserError",
@@ -40,6 +42,7 @@ _MODULES = {
     "inference.trained": ("TrainedModel", "load"),
     "options": ("option",),
     "models": ("DepthRule", "Group", "Mixer", "Tensor", "WeightSource", "matrix"),
+    "tasks": ("Task",),
     "training.job": ("train",),
 }
 

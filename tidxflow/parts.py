@@ -34,7 +34,7 @@ class Part:
 
     @classmethod
     def config_problems(cls, config: Any, setting: Any) -> Iterator[str]:
-        """Reasons to refuse its options, alone or in `setting`: for a model's part, its block."""
+        """Reasons to refuse its options, alone or in `setting`: a block, or a task's size."""
         return iter(())
 
 
@@ -105,7 +105,7 @@ class Registry(Generic[P]):
         return {f.name: f for f in fields if f.default is not dataclasses.MISSING}
 
     def own_options(self, part: type[P]) -> dict[str, dataclasses.Field[Any]]:
-        """Those of a user's part that take their values from `model.options`."""
+        """Those of a user's part that take their values from its section's `options`."""
         return {
             f.name: f
             for f in dataclasses.fields(part.Options)
@@ -121,7 +121,7 @@ class Registry(Generic[P]):
         for key in (field.name for field in dataclasses.fields(part.Options)):
             if key in own:
                 value = given.get(key, own[key].default)
-                values[key] = options.coerce(f"{key} in model.options", own[key], value)
+                values[key] = options.coerce(f"{key} in the options", own[key], value)
             elif hasattr(section, key):
                 values[key] = getattr(section, key)
             else:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..config import build_model
+from ..data import Generated, Mixture
 from ..data.windows import evaluation_windows, gather, spread
 from ..errors import UserError
 from ..inference.trained import load
@@ -52,8 +53,12 @@ CAPTIONS = {
 def _validation_rows(folder: Workdir, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Evenly spread rows of running text, and a short text from the middle."""
     split = folder.split("validation")
+    if isinstance(split, Generated):  # Its inputs stand in for text.
+        rows = split.held_out(range(_WINDOWS), split.task.positions(split.size)).inputs
+        return rows[:, : length + 1], rows[0]
+    split = next(iter(split.parts.values())) if isinstance(split, Mixture) else split
     length = min(length, len(split.tokens) - 1)
-    windows = evaluation_windows(dataclasses.replace(split, examples=None), length)
+    windows = evaluation_windows(dataclasses.replace(split, examples=None, scored=None), length)
     whole = windows[windows[:, 2] - windows[:, 0] > length]
     rows = gather(split.tokens, spread(whole, _WINDOWS), length)[0]
     return rows, rows[len(rows) // 2]
@@ -63,6 +68,7 @@ def analyze(
     workdir: Any, step: str = "latest", text: str | None = None, trust_code: bool = False
 ) -> dict[str, Any]:
     folder, trained = Workdir(workdir), load(workdir, step, trust_code=trust_code)
+    folder.trusted_record(trust_code, "data.")
     exact = trained.config.model.replace(backend="xla", dtype="float32", remat=False)
     model = with_parameters(
         build_model(exact, trained.tokenizer.vocab_size), parameters(trained.model)

@@ -20,7 +20,7 @@ def _short(item: Any) -> str:
         return f"[{', '.join(map(_short, item))}]"
     if isinstance(item, float):
         return f"{item:.6g}"
-    return item if isinstance(item, str) else json.dumps(item)
+    return item if isinstance(item, str) and item.isprintable() else json.dumps(item)
 
 
 def _lines(value: Any, indent: str = "") -> Iterator[str]:

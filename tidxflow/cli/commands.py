@@ -107,13 +107,33 @@ def prepare(args: Namespace) -> Result:
     dataset = data.prepare(config.data)
     dataset.check_length(config.data.seq_len)
     about = dataset.describe()
-    shown = ("tokens", "bytes", "words", "examples", "lossless")
+    dataset.show()
+
+    def described(name: str) -> dict[str, Any]:
+        sizes = {
+            key: about["splits"][name][key]
+            for key in ("tokens", "bytes", "words", "examples", "lossless")
+        }
+        return sizes | dataset.origins[name] | {"beginning": dataset.beginning(name)}
+
+    splits: dict[str, Any] = {name: described(name) for name in dataset.splits}
+    if dataset.mix:
+        splits = {
+            "by_corpus": {
+                owner: {
+                    name.split(".")[0]: own
+                    for name, own in splits.items()
+                    if name.endswith(f".{i}")
+                }
+                for i, owner in enumerate(dataset.mix)
+            }
+        }
     return {
         "corpus": about["name"],
         "fingerprint": about["fingerprint"],
-        "tokenizer": config.data.tokenizer,
+        "tokenizer": dataset.tokenizer.kind if dataset.task else config.data.tokenizer,
         "vocabulary": about["vocabulary"],
-        **{name: {key: stats[key] for key in shown} for name, stats in about["splits"].items()},
+        **splits,
     }
 
 

@@ -59,7 +59,7 @@ COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
     "eval": (
-        "Score a checkpoint on a whole split. --config.data.* keys choose another corpus.",
+        "Score a checkpoint on a whole split. --config.data.* keys change the corpus or length.",
         _READS
         | {
             "split": _flag("which split", "validation", choices=("validation", "test")),

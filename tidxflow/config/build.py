@@ -8,7 +8,8 @@ from ..models.spec import BlockSpec, ModelSpec, NormSpec, Precision, SegmentSpec
 from ..optimizers import OPTIMIZERS, OptimizerSpec, Schedule
 from ..optimizers.optimizer import checked_function
 from ..plugins import load_plugin
-from .schema import Config, ModelConfig
+from ..tasks import TASKS, Task
+from .schema import Config, DataConfig, ModelConfig
 
 
 def _segment(name: str, m: ModelConfig) -> SegmentSpec:
@@ -64,6 +65,14 @@ def build_optimizer(config: Config) -> OptimizerSpec:
         Schedule(config.train.steps, o.warmup, o.decay if o.schedule == "linear" else None),
         adapters_only=bool(config.model.lora_rank),
     )
+
+
+def build_task(data: DataConfig, size: int | None = None) -> Task:
+    """Refuses a task that cannot make examples of `size`, by default the largest in training."""
+    chosen = TASKS.choose(data.name, data)
+    for problem in chosen.part.config_problems(chosen.options, size or data.task_length):
+        raise UserError(problem)
+    return chosen.part(chosen.options)
 
 
 def at_depth(m: ModelConfig, depth: int) -> ModelConfig:

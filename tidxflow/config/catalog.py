@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ..tasks import TASKS
+
 Settings = dict[str, Any]
 
 # What each named model is, whatever its recipe.
@@ -46,6 +48,7 @@ REFERENCE: dict[str, Settings] = {
     "hyper_stack": _PUBLISHED | {"attention_bias": True, "generated_norms": True},
 }
 
+ON_THE_HUB = ("c4", "openwebtext", "fineweb_edu")
 CORPORA = (
     "python_code",
     "wikitext2",
@@ -55,6 +58,8 @@ CORPORA = (
     "ptb",
     "tinyshakespeare",
     "lm1b",
+    "enwik8",
+    *ON_THE_HUB,
 )
 
 
@@ -94,4 +99,6 @@ PRESETS: dict[str, Settings] = {
     "xl": _size(768, 24, 12) | _BIG,
     "1b": _size(2048, 20, 16) | _BIG | {"mesh.data": 1, "mesh.fsdp": -1},
     **{name: {"data.name": name} for name in CORPORA},
+    # A task's examples are short, so a batch takes more of them.
+    **{name: {"data.name": name, "train.batch_size": 64} for name in TASKS.parts},
 }

@@ -8,12 +8,13 @@ from ..errors import UserError, unknown
 from ..models import MIXERS, RULES, SOURCES
 from ..optimizers import OPTIMIZERS
 from ..parts import Part
+from ..tasks import TASKS
 from . import catalog, rules
-from .build import build_optimizer
-from .schema import FIELDS, REVISED, Config, ModelConfig, checked, flatten, nest
+from .build import build_optimizer, build_task
+from .schema import FIELDS, REVISED, Config, DataConfig, ModelConfig, checked, flatten, nest
 
 # Size presets set these for any model, so a model that has no use for one may still be given it.
-_SIZE_KEYS = ("model.heads", "model.depth", "model.remat")
+_SIZE_KEYS = ("model.heads", "model.depth", "model.remat", "data.seq_len")
 _USERS_RATE = 2e-3
 _ALWAYS_SET = ("name", "recipe", "width", "depth", "heads", "dropout")
 
@@ -81,6 +82,14 @@ def _optimizer_defaults(config: Config) -> dict[str, Any]:
     return flatten(own | {"factors_as_matrices": rules.has_factors(config.model)}, "optimizer.")
 
 
+def _task_positions(data: DataConfig) -> int:
+    task, chosen = build_task(data), TASKS.choose(data.name, data)
+    known = TASKS.own_options(chosen.part)
+    for name in () if chosen.reads_any_key else data.options.keys() - known.keys():
+        raise unknown("key in data.options", name, known)
+    return task.positions(data.task_length)
+
+
 def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     """Fills in a config's unset keys, applies dotted `overrides` and checks the result."""
     overrides = {name: checked(name, value) for name, value in (overrides or {}).items()}
@@ -92,7 +101,9 @@ def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     for name, value in chosen.items():
         rules.check_limit(name, value)
     defaults = _model_defaults(chosen)
-    defaults |= _optimizer_defaults(Config().updated(defaults | chosen))
+    draft = Config().updated(defaults | chosen)
+    rules.check_data_name(draft.data)
+    defaults |= _optimizer_defaults(draft) | {"data.rules": 1 + rules.reads_files(draft.data)}
     result = Config(given=frozenset(chosen)).updated(defaults | chosen)
 
     unused = rules.unused_keys(result)
@@ -102,6 +113,8 @@ def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
         if name in chosen and chosen[name] not in (FIELDS[name].default, defaults.get(name)):
             raise UserError(f"{name}={chosen[name]} would have no effect: it needs {need}.")
     result = result.updated({name: FIELDS[name].default for name in unused})
+    if result.data.is_task:
+        result = result.updated({"data.seq_len": _task_positions(result.data)})
     if "model.max_positions" not in unused and not result.model.max_positions:
         result = result.updated({"model.max_positions": result.data.seq_len})
     rules.check(result)

@@ -12,9 +12,10 @@ from ..models.spec import SegmentSpec
 from ..optimizers import OPTIMIZERS
 from ..options import about
 from ..parts import Choice, Registry
+from ..tasks import TASKS
 from .build import build_spec
-from .catalog import CORPORA
-from .schema import FIELDS, Config, ModelConfig
+from .catalog import CORPORA, ON_THE_HUB
+from .schema import FIELDS, Config, DataConfig, ModelConfig
 
 _MODEL_PARTS: tuple[Registry, ...] = (SOURCES, MIXERS, RULES)
 
@@ -54,6 +55,26 @@ def _unless(*rows: tuple[str, Any, str]) -> dict[str, str]:
     return {name: need for names, used, need in rows if not used for name in names.split()}
 
 
+def reads_files(d: DataConfig) -> bool:
+    """Whether `data.rules` matters. The older named corpora are read in one way only."""
+    return bool(d.path or d.mix or d.name.startswith("tfds:") or d.name in ON_THE_HUB)
+
+
+def _unused_data_keys(d: DataConfig) -> dict[str, str]:
+    tasks, files = [TASKS.choose(d.name, d)] if d.is_task else [], d.path or d.mix
+    return _unused_by(tasks, [TASKS]) | _unless(
+        ("vocab_size", d.tokenizer in ("word", "bpe"), "data.tokenizer=word or bpe"),
+        ("tokenizer seq_len max_tokens pack", not d.is_task, "a corpus; see data.task_length"),
+        ("options", d.is_task and ":" in d.name, "a task of your own"),
+        ("name", not files, "no data.path or data.mix, which replace the named corpus"),
+        ("path", not d.mix, "no data.mix, which may name paths itself"),
+        ("encoding format separator quoting chat_template", files, "data.path"),
+        ("prompt_field completion_field", files, "data.path"),
+        ("text_field holdout", files or d.name.startswith("tfds:"), "data.path or tfds:NAME"),
+        ("rules", reads_files(d), "data.path or tfds:NAME"),
+    )
+
+
 def has_factors(m: ModelConfig) -> bool:
     return bool(m.lora_rank) or SOURCES.find(m.sharing).has_factors
 
@@ -69,12 +90,7 @@ def unused_keys(config: Config) -> dict[str, str]:
             ("decay", o.schedule == "linear", "optimizer.schedule=linear"),
             ("factors_as_matrices", has_factors(m), "low-rank terms or LoRA"),
         ),
-        "data": _unless(
-            ("vocab_size", d.tokenizer in ("word", "bpe"), "data.tokenizer=word or bpe"),
-            ("name", not d.path, "no data.path, which replaces the named corpus"),
-            ("encoding format separator prompt_field completion_field", d.path, "data.path"),
-            ("text_field holdout", d.path or d.name.startswith("tfds:"), "data.path or tfds:NAME"),
-        ),
+        "data": _unused_data_keys(d),
     }
     return {f"{name}.{key}": need for name, keys in sections.items() for key, need in keys.items()}
 
@@ -85,10 +101,14 @@ def check_limit(name: str, value: Any, called: str = "") -> None:
         raise UserError(f"{called or name}={value} is above the limit of {limit:,}.")
 
 
+def check_data_name(data: DataConfig) -> None:
+    if ":" not in data.name and data.name not in (*CORPORA, *TASKS.parts):
+        raise unknown("corpus", data.name, [*CORPORA, *TASKS.parts, "tfds:NAME"])
+
+
 def check(config: Config) -> None:
     """Refuses a combination that makes no sense, with the reason."""
-    if config.data.name not in CORPORA and not config.data.name.startswith("tfds:"):
-        raise unknown("corpus", config.data.name, [*CORPORA, "tfds:NAME"])
+    check_data_name(config.data)
     for problem in (*_model_problems(config.model), *_run_problems(config)):
         raise UserError(problem)
 
@@ -123,6 +143,14 @@ def _run_problems(config: Config) -> Iterator[str]:
         )
     if 0 < m.max_positions < data.seq_len:
         yield f"data.seq_len={data.seq_len} exceeds model.max_positions={m.max_positions}."
+    if tasks := [name for name in data.shares if name in TASKS.parts]:
+        yield f"data.mix takes corpora, and {tasks[0]} is a generated task."
+    core = build_spec(m).core
+    for mixer in core.block.mixers if data.pack else ():
+        if not mixer.part.cuts_at_examples:
+            yield f"data.pack needs mixers that keep examples apart, which {mixer.name} does not."
+    if data.pack and not core.rule.part.has_fixed_depth:
+        yield f"data.pack needs a fixed depth: model.step={m.step} stops a whole row together."
     if m.lora_rank and not train.init_from:
         yield "model.lora_rank freezes the weights, so it needs train.init_from."
     if data.tokenizer == "bpe" and 0 < data.vocab_size < 258:

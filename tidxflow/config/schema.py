@@ -3,18 +3,22 @@
 docs/configuration.md is generated from them.
 """
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from ..errors import unknown
+from ..errors import UserError, unknown
 from ..kernels import BACKENDS
 from ..models import MIXERS, RULES, SOURCES
 from ..optimizers import OPTIMIZERS
 from ..options import Json, about, coerce
 from ..options import option as key
 from ..parts import Registry
+from ..tasks import TASKS
+from .catalog import CORPORA
 
 Section = TypeVar("Section")
 _CLASS = "module:Class"
@@ -130,11 +134,38 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+@_with_options_of(TASKS)
 class DataConfig:
     # These may change on resume, because the tokens themselves are compared.
-    name: str = key("python_code", "A named corpus, or `tfds:NAME`.", may_change=True)
+    name: str = key(
+        "python_code",
+        "A named corpus, `tfds:NAME`, or a generated task.",
+        plugin=_CLASS,
+        may_change=True,
+    )
     path: str = key(
-        "", "Your own file, folder or glob, in place of a named corpus.", may_change=True
+        "",
+        "Your own file, folder, glob or fsspec address, in place of a named corpus.",
+        may_change=True,
+    )
+    mix: str = key(
+        "",
+        "Several corpora, by name or path, with weights: `wikitext2=3,my.txt=1`.",
+        may_change=True,
+    )
+    max_tokens: int = key(
+        0, "If above 0, take only so much of each training split.", least=0, may_change=True
+    )
+    pack: bool = key(
+        False, "Put several examples or documents in a row, each unseen by the others."
+    )
+    options: Json = key(Json(), "Settings of your own task, as a JSON object.")
+    rules: int = key(
+        1,
+        "Version of the rules for reading files and TFDS: 2, or 1 for a run that began with those.",
+        least=1,
+        most=2,
+        revised=True,
     )
     tokenizer: str = key(
         "byte", "`byte`, `char`, `word`, `bpe`, or a Hugging Face name or file.", may_change=True
@@ -156,17 +187,53 @@ class DataConfig:
     format: str = key(
         "auto",
         "Format of your files; `auto` goes by extension.",
-        ("auto", "text", "jsonl", "csv", "parquet"),
+        ("auto", "text", "jsonl", "csv", "parquet", "arrow"),
         may_change=True,
     )
     separator: str = key("", "CSV separator; found from the header if empty.", may_change=True)
+    quoting: str = key(
+        "auto",
+        "Whether a table's cells are quoted; `auto` decides it for each TSV file.",
+        ("auto", "csv", "none"),
+        may_change=True,
+    )
+    chat_template: str = key(
+        "auto",
+        "How chats are laid out; `auto` is the tokenizer's template, if it has one.",
+        ("auto", "plain"),
+        may_change=True,
+    )
     text_field: str = key(
-        "", "The field with the text; `text`, or the only one, if empty.", may_change=True
+        "", "The field with the text or the chat; found by name if empty.", may_change=True
     )
     prompt_field: str = key("prompt", "The field that is context only.", may_change=True)
     completion_field: str = key(
         "completion", "The field that is scored after the prompt.", may_change=True
     )
+
+    @property
+    def is_task(self) -> bool:
+        is_corpus = self.name in CORPORA or self.name.startswith("tfds:")
+        return not (is_corpus or self.path or self.mix)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of each corpus in `mix`. They sum to 1."""
+        weights: dict[str, float] = {}
+        for entry in self.mix.split(",") if self.mix else ():
+            name, _, weight = (part.strip() for part in entry.rpartition("="))
+            with contextlib.suppress(ValueError):
+                if name and name not in weights and 0 < float(weight) < math.inf:
+                    weights[name] = float(weight)
+                    continue
+            raise UserError(
+                f"data.mix has {entry!r}. Give each corpus once, as NAME=WEIGHT, above 0."
+            )
+        return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -266,12 +333,14 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
 
-    def plugins(self, section: str = "") -> list[str]:
-        """The `module:name` values, in one section or in all."""
+    def plugins(self, section: str | tuple[str, ...] = "") -> list[str]:
+        """The `module:name` values, in some sections or in all."""
         values = (
             v for k, v in self.flat().items() if k.startswith(section) and about(FIELDS[k]).plugin
         )
-        return list(dict.fromkeys(value for value in values if ":" in value))
+        return list(
+            dict.fromkeys(value for value in values if ":" in value and value[:5] != "tfds:")
+        )
 
     def flat(self) -> dict[str, Any]:
         return flatten(self.to_dict())

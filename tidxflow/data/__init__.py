@@ -1,7 +1,20 @@
 """Corpora, tokenizers, the token cache and the input pipeline."""
 
-from .cache import Dataset, prepare
+from .cache import prepare
+from .dataset import AnySplit, Dataset, Mixture
+from .examples import Batch, Generated
 from .splits import Split
 from .tokenizers import TOKENIZER_FILE, Tokenizer, read_tokenizer
 
-__all__ = ["TOKENIZER_FILE", "Dataset", "Split", "Tokenizer", "prepare", "read_tokenizer"]
+__all__ = [
+    "TOKENIZER_FILE",
+    "AnySplit",
+    "Batch",
+    "Dataset",
+    "Generated",
+    "Mixture",
+    "Split",
+    "Tokenizer",
+    "prepare",
+    "read_tokenizer",
+]

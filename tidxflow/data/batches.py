@@ -1,62 +1,74 @@
 """Training batches, from Grain. They follow from the seed and the step alone."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import grain
+import jax
 import numpy as np
-from jaxtyping import Bool, Int
 
 from ..config import Config
+from .dataset import AnySplit, Mixture
+from .examples import Batch, Generated
 from .splits import Split
-from .windows import example_windows, gather
+from .windows import evaluation_windows, example_windows, gather, pack, packed_row
 
 _PREFETCHED = 32  # Batches, which is several dispatches.
 
 
-class Batch(NamedTuple):
-    """A target belongs to the output at its own position."""
+def epoch(split: Split, length: int, packed: bool = False) -> grain.MapDataset[np.ndarray]:
+    """For each row of one pass over a split, its windows."""
+    if split.examples is None:
+        starts = grain.MapDataset.range((len(split.tokens) - 1) // length)
+        return starts.map(lambda i: i * length + np.array([[0, 1, length + 1]]))
+    if packed or split.scored is not None:
+        windows = evaluation_windows(split, length)
+        ends = pack(windows, length) if packed else np.arange(len(windows) + 1)
+        return grain.MapDataset.range(len(ends) - 1).map(lambda i: windows[ends[i] : ends[i + 1]])
+    examples = split.examples
 
-    inputs: Int[np.ndarray, "batch time"]
-    targets: Int[np.ndarray, "batch time"]
-    scored: Bool[np.ndarray, "batch time"]
+    def first_window(i: int) -> np.ndarray:
+        return np.concatenate([example_windows(examples[i], length), np.zeros((1, 3), int)])[:1]
 
-    @classmethod
-    def of_next_tokens(cls, tokens: np.ndarray, scored: np.ndarray) -> "Batch":
-        return cls(tokens[:, :-1], tokens[:, 1:], scored[:, 1:])
+    return grain.MapDataset.range(len(examples)).map(first_window)
+
+
+def _rows(split: Split | Mixture, config: Config) -> grain.MapDataset[Batch]:
+    """An endless shuffled stream of batches of one row."""
+    if isinstance(split, Mixture):
+        streams = [_rows(part, config) for part in split.parts.values()]
+        return grain.MapDataset.mix(streams, list(split.weights.values()))
+    length, packed = config.data.seq_len, config.data.pack
+
+    def row(windows: np.ndarray) -> Batch:
+        if packed:
+            return packed_row(split, windows, length)
+        return Batch.of_next_tokens(*gather(split.tokens, windows, length, split.scored))
+
+    return epoch(split, length, packed).shuffle(config.seed).repeat().map(row)
 
 
 class TrainingBatches:
-    """Row r of step s is item (s-1)·batch + r of one endless shuffled stream of windows.
+    """Row r of step s is item (s-1)·batch + r of one stream, or a task's example of that seed.
 
     So there is no iterator state to save, and any number of hosts reads the same batches.
     """
 
-    def __init__(self, split: Split, config: Config) -> None:
-        self.split, self.length = split, config.data.seq_len
-        self.batch_size, self.steps = config.train.batch_size, config.train.steps
-        pairs = split.examples is not None
-        self.epoch_size = (
-            split.stats["examples"] if pairs else (len(split.tokens) - 1) // self.length
-        )
-        self._stream = (
-            grain.MapDataset.range(self.epoch_size).shuffle(config.seed).repeat().map(self._window)
-        )
+    def __init__(self, split: AnySplit, config: Config) -> None:
+        self._config = config
+        self._source = split if isinstance(split, Generated) else _rows(split, config)
 
-    def _window(self, index: int) -> np.ndarray:
-        if self.split.examples is None:
-            return index * self.length + np.array([0, 1, self.length + 1])
-        windows = example_windows(self.split.examples[index], self.length)
-        return windows[0] if len(windows) else np.zeros(3, int)
-
-    def read(self, step: int, rows: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """Returns (tokens, scored) for a step's batch, or for some of its rows."""
-        offset = (step - 1) * self.batch_size
-        windows = [self._stream[offset + row] for row in rows or range(self.batch_size)]
-        return gather(self.split.tokens, np.array(windows), self.length)
+    def read(self, step: int, rows: Sequence[int] | None = None) -> Batch:
+        """A step's batch, or some of its rows."""
+        config, size = self._config, self._config.train.batch_size
+        rows = rows or range(size)
+        if isinstance(self._source, Generated):
+            steps, length = config.train.steps, config.data.seq_len
+            return self._source.training(config.seed, step, steps, rows, length)
+        found = [self._source[(step - 1) * size + row] for row in rows]
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
 
     def stream(self, start: int, rows: Sequence[int]) -> grain.DatasetIterator[Batch]:
         """The batches after step `start`, which a thread reads ahead."""
-        steps = grain.MapDataset.range(start + 1, self.steps + 2)  # Grain needs at least one.
-        batches = steps.map(lambda step: Batch.of_next_tokens(*self.read(step, rows)))
+        last = max(self._config.train.steps, start + 1)  # Grain needs at least one.
+        batches = grain.MapDataset.range(start + 1, last + 1).map(lambda s: self.read(s, rows))
         return iter(batches.to_iter_dataset(grain.ReadOptions(1, _PREFETCHED)))

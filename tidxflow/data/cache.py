@@ -1,61 +1,32 @@
 """The token cache: a corpus tokenized once, keyed by its content and its tokenizer."""
 
-import hashlib
+import contextlib
+import dataclasses
+import itertools
 import json
 import logging
 import os
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
-from ..config import DataConfig
+from ..config import DataConfig, build_task
+from ..config.catalog import CORPORA
 from ..errors import UserError
 from ..paths import cache_folder
 from .corpora import named_corpus
+from .dataset import Dataset, content_key
 from .files import own_files
-from .splits import Split, write_split
-from .text import Source
-from .tokenizers import TOKENIZER_FILE, Tokenizer, read_tokenizer
+from .splits import Split
+from .text import Piece, Reader, Source
+from .tokenizers import TOKENIZER_FILE, Symbols, Tokenizer, read_tokenizer
 from .vocabulary import fit_tokenizer, fixed_tokenizer
+from .writing import write_split
 
 log = logging.getLogger(__name__)
-_LAYOUT = 1  # Raise it when the same files would give other tokens.
-
-
-@dataclass(frozen=True)
-class Dataset:
-    name: str
-    tokenizer: Tokenizer
-    splits: dict[str, Split]
-
-    def describe(self) -> dict[str, Any]:
-        """What a run records about its data."""
-        stats = {name: split.stats for name, split in self.splits.items()}
-        texts = sorted((name, s["fingerprint"]) for name, s in stats.items())
-        return {
-            "name": self.name,
-            "fingerprint": _key(texts)[:16],
-            "tokenizer_fingerprint": self.tokenizer.fingerprint,
-            "vocabulary": self.tokenizer.vocab_size,
-            "splits": stats,
-        }
-
-    def check_length(self, seq_len: int) -> None:
-        for name in ("train", "validation"):
-            split = self.splits[name]
-            if split.examples is None and len(split.tokens) <= seq_len:
-                raise UserError(
-                    f"The {name} split of {self.name} has {len(split.tokens)} tokens, and one "
-                    f"window needs {seq_len + 1}. Lower data.seq_len, change data.holdout, or add "
-                    "text."
-                )
-
-
-def _key(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+_LAYOUT = 2  # Raise it when the same files would give other tokens.
 
 
 def _source(config: DataConfig) -> Source:
@@ -65,21 +36,29 @@ def _source(config: DataConfig) -> Source:
         from .tensorflow_datasets import catalog_corpus
 
         return catalog_corpus(config)
-    return named_corpus(config.name)
+    return named_corpus(config)
 
 
-def _open(folder: Path, name: str) -> Dataset | None:
+def _open(folder: Path, source: Source) -> Dataset | None:
     """None if the entry is absent or damaged."""
     try:
-        stats = json.loads((folder / "splits.json").read_text())
-        splits = {split: Split.open(folder, split, s) for split, s in stats.items()}
-        return Dataset(name, read_tokenizer(folder / TOKENIZER_FILE), splits)
-    except (OSError, ValueError):
+        entry = json.loads((folder / "entry.json").read_text())
+        tokenizer = read_tokenizer(folder / TOKENIZER_FILE)
+        if entry["checksum"] != content_key([entry["splits"], tokenizer.fingerprint]):
+            raise UserError(f"{folder} fails its checksum.")
+        splits = {name: Split.open(folder, name, s) for name, s in entry["splits"].items()}
+        origins = {
+            name: {"files": source.files.get(name, []), "field": entry["field"]} for name in splits
+        }
+    except (OSError, ValueError, KeyError, TypeError):
         return None
+    return Dataset(source.name, tokenizer, splits, origins)
 
 
 def _fill(folder: Path, source: Source, config: DataConfig, tokenizer: Tokenizer | None) -> None:
     partial = folder.with_suffix(".partial")
+    if folder.exists():
+        log.warning("The cached tokens of %s are damaged, and are made again.", source.name)
     for stale in (partial, folder):
         shutil.rmtree(stale, ignore_errors=True)
     readers = source.splits()
@@ -88,9 +67,11 @@ def _fill(folder: Path, source: Source, config: DataConfig, tokenizer: Tokenizer
     try:
         tokenizer = tokenizer or fit_tokenizer(config, readers)
         names = [name for name in ("train", "validation", "test") if name in readers]
-        stats = {name: write_split(readers[name](), tokenizer, partial, name) for name in names}
+        stats = {n: write_split(readers[n](), tokenizer, partial, n, config) for n in names}
         (partial / TOKENIZER_FILE).write_text(tokenizer.to_json())
-        (partial / "splits.json").write_text(json.dumps(stats))
+        checksum = content_key([stats, tokenizer.fingerprint])
+        entry = {"splits": stats, "field": source.field(), "checksum": checksum}
+        (partial / "entry.json").write_text(json.dumps(entry))
         for path in partial.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
@@ -99,21 +80,77 @@ def _fill(folder: Path, source: Source, config: DataConfig, tokenizer: Tokenizer
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def prepare(config: DataConfig, tokenizer: Tokenizer | None = None) -> Dataset:
-    """Returns the corpus as tokens, filling the cache if need be. `tokenizer` is a run's own."""
-    source = _source(config)
-    tokenizer = tokenizer or fixed_tokenizer(config.tokenizer)
+def _entry(sources: list[Source], config: DataConfig, tokenizer: Tokenizer | None) -> Path:
     recipe = tokenizer.fingerprint if tokenizer else [config.tokenizer, config.vocab_size]
-    folder = cache_folder() / "tokens" / _key([_LAYOUT, source.identity, recipe])
-    if dataset := _open(folder, source.name):
-        return dataset
+    identities = [source.identity for source in sources]
+    key = [_LAYOUT, identities, recipe, config.rules, config.pack, config.max_tokens]
+    return cache_folder() / "tokens" / content_key(key)
+
+
+def _locked(entry: Path) -> FileLock:
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        entry.parent.mkdir(parents=True, exist_ok=True)
     except (PermissionError, NotADirectoryError) as error:
         raise UserError(f"Cannot write the cache ({error}). Set TIDXFLOW_CACHE_DIR.") from None
-    with FileLock(folder.with_suffix(".lock")):
-        if not _open(folder, source.name):  # Another run may have filled it while we waited.
-            _fill(folder, source, config, tokenizer)
-        dataset = _open(folder, source.name)
+    return FileLock(entry.with_suffix(".lock"))
+
+
+def _corpus(source: Source, config: DataConfig, tokenizer: Tokenizer | None) -> Dataset:
+    folder = _entry([source], config, tokenizer)
+    if dataset := _open(folder, source):
+        return dataset
+    with _locked(folder):
+        if dataset := _open(folder, source):  # Another run filled it while we waited.
+            return dataset
+        _fill(folder, source, config, tokenizer)
+        dataset = _open(folder, source)
     assert dataset is not None
     return dataset
+
+
+def _shared_tokenizer(sources: list[Source], config: DataConfig) -> Tokenizer:
+    """Fitted to all the corpora, which take turns so that a sample has some of each."""
+    path = _entry(sources, config, None).with_suffix(".json")
+
+    def together(readers: list[Reader]) -> Reader:
+        def read() -> Iterator[Piece]:
+            turns = itertools.zip_longest(*(reader() for reader in readers))
+            return (piece for turn in turns for piece in turn if piece)
+
+        return read
+
+    with _locked(path):
+        with contextlib.suppress(UserError):
+            return read_tokenizer(path)
+        splits = [source.splits() for source in sources]
+        readers = {
+            n: together([own[n] for own in splits if n in own]) for n in set().union(*splits)
+        }
+        scaled = dataclasses.replace(config, max_tokens=config.max_tokens * len(sources))
+        tokenizer = fit_tokenizer(scaled, readers)
+        path.write_text(tokenizer.to_json())
+        return tokenizer
+
+
+def _mixture(config: DataConfig, tokenizer: Tokenizer | None) -> Dataset:
+    def alone(name: str) -> DataConfig:
+        is_named = name in CORPORA or name.startswith("tfds:")
+        return dataclasses.replace(config, **{"name" if is_named else "path": name})  # type: ignore[arg-type]
+
+    sources = [_source(alone(name)) for name in config.shares]
+    tokenizer = tokenizer or _shared_tokenizer(sources, config)
+    parts = list(enumerate(_corpus(source, config, tokenizer) for source in sources))
+    splits = {f"{name}.{i}": split for i, part in parts for name, split in part.splits.items()}
+    origins = {f"{name}.{i}": origin for i, part in parts for name, origin in part.origins.items()}
+    return Dataset(config.mix, tokenizer, splits, origins, config.shares)
+
+
+def prepare(config: DataConfig, tokenizer: Tokenizer | None = None) -> Dataset:
+    """Returns the data as tokens, filling the cache if need be. `tokenizer` is a run's own."""
+    if config.is_task:
+        task = build_task(config)
+        return Dataset(config.name, Symbols(list(task.vocabulary())), {}, task=task)
+    if config.mix:
+        return _mixture(config, tokenizer or fixed_tokenizer(config.tokenizer))
+    source = _source(config)
+    return _corpus(source, config, tokenizer or fixed_tokenizer(config.tokenizer))

@@ -2,7 +2,10 @@
 
 import codecs
 import contextlib
+import dataclasses
 import functools
+import glob
+import io
 import sysconfig
 import tarfile
 import zipfile
@@ -12,11 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from ..config import DataConfig
 from ..errors import UserError
 from ..paths import cache_folder, data_folder
 from .download import download
-from .holdout import hold_out_end
-from .text import PIECE_SIZE, Piece, Reader, Source, digest, pieces
+from .files import own_files
+from .holdout import MOST_AUTOMATIC, hold_out_end
+from .text import PIECE_SIZE, Piece, Reader, Source, digest, head, pieces
 
 _GITHUB = "https://raw.githubusercontent.com"
 _SMERITY = "https://wikitext.smerity.com"
@@ -94,6 +99,16 @@ LM1B = Remote(
     "http://www.statmt.org/lm-benchmark/1-billion-word-language-modeling-benchmark-r13output.tar.gz",
     "01ba60381110baf7f189dfd2b8374de371e8c9a340835793f190bdae9e90a34e",
 )
+ENWIK8 = Remote(
+    "http://mattmahoney.net/dc/enwik8.zip",
+    "547994d9980ebed1288380d652999f38a14fe291a6247c157c3d33d4932534bc",
+)
+# Read where they lie, since each is tens of gigabytes or more.
+ON_THE_HUB = {
+    "c4": ("allenai/c4", "en/c4-*.json.gz"),
+    "openwebtext": ("Skylion007/openwebtext", "plain_text/train-*.parquet"),
+    "fineweb_edu": ("HuggingFaceFW/fineweb-edu", "sample/10BT/*.parquet"),
+}
 
 
 def _local(folder: str, *names: str) -> Path | None:
@@ -221,7 +236,47 @@ def _python_code() -> Source:
     return Source("python_code", content, lambda: {s: functools.partial(read, s) for s in paths})
 
 
-def named_corpus(name: str) -> Source:
-    if name == "python_code":
-        return _python_code()
-    return Source(name, LM1B.sha256, _lm1b_splits) if name == "lm1b" else _published(name)
+def _read_enwik8(path: Path, first: int, last: int) -> Iterator[Piece]:
+    """From `first` to `last` percent of its bytes. A character goes where its last byte is."""
+    with zipfile.ZipFile(path) as archive:
+        data = archive.read("enwik8")
+
+    def boundary(percent: int) -> int:
+        place = len(data) * percent // 100
+        while place < len(data) and data[place] & 0xC0 == 0x80:
+            place -= 1
+        return place
+
+    return pieces(_blocks(io.BytesIO(data[boundary(first) : boundary(last)])))
+
+
+def _enwik8_splits() -> dict[str, Reader]:
+    path, spans = (
+        _obtain("enwik8", ENWIK8),
+        {"train": (0, 90), "validation": (90, 95), "test": (95, 100)},
+    )
+    return {name: functools.partial(_read_enwik8, path, *span) for name, span in spans.items()}
+
+
+def _from_the_hub(config: DataConfig) -> Source:
+    (repository, files), local = ON_THE_HUB[config.name], data_folder()
+    is_local = local and (local / config.name).is_dir()
+    root = glob.escape(f"{local}/{config.name}") if is_local else f"hf://datasets/{repository}"
+    shared = {key: getattr(config, key) for key in ("rules", "max_tokens")}
+    source = own_files(DataConfig(path=f"{root}/{files}", **shared))
+
+    def splits() -> dict[str, Reader]:
+        readers = source.splits()
+        return readers | {"validation": lambda: head(readers["validation"](), MOST_AUTOMATIC)}
+
+    identity = [config.name, source.identity]
+    return dataclasses.replace(source, name=config.name, identity=identity, splits=splits)
+
+
+def named_corpus(config: DataConfig) -> Source:
+    name, archives = config.name, {"lm1b": (LM1B, _lm1b_splits), "enwik8": (ENWIK8, _enwik8_splits)}
+    if name in archives:
+        return Source(name, archives[name][0].sha256, archives[name][1])
+    if name in ON_THE_HUB:
+        return _from_the_hub(config)
+    return _python_code() if name == "python_code" else _published(name)

@@ -1,69 +1,36 @@
-"""A user's own corpus: the files that `data.path` names, their format and their splits."""
+"""A user's own corpus: the format and the splits of the files that `data.path` names."""
 
 import collections
 import dataclasses
 import functools
-import glob
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import PurePath
 
 from ..config import DataConfig
 from ..errors import UserError
+from . import first_release, listing, naming
+from .chats import find_template
+from .fields import Fields, choose_fields, documents
 from .holdout import hold_out_end, hold_out_records
-from .records import READERS, documents
-from .text import Piece, Reader, Source, decode_file, digest, pieces
+from .records import READERS
+from .text import File, Piece, Reader, Source, decode_file, digest, pieces
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-_FORMATS |= {".csv": "csv", ".tsv": "csv"}
-_SPLITS = {"train": "train", "training": "train", "test": "test"}
-_SPLITS |= dict.fromkeys(("valid", "validation", "val", "dev"), "validation")
-_CLUTTER = re.compile(r"\..*|__macosx|__pycache__|thumbs\.db|desktop\.ini|~\$.*|.*~", re.IGNORECASE)
-_ABOUT = re.compile(r"(readme|licen[sc]e)(\.\w+)?", re.IGNORECASE)
-_RECORD_KEYS = ("text_field", "prompt_field", "completion_field")
+_FORMATS |= {".csv": "csv", ".tsv": "csv", ".arrow": "arrow", ".feather": "arrow"}
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$")
+_RECORD_KEYS = ("text_field", "prompt_field", "completion_field", "chat_template")
+_UNUSED_BY = {"text": (*_RECORD_KEYS, "separator", "quoting"), "csv": ()}
+_UNUSED_BY |= {"jsonl": ("separator", "quoting")}
+_UNUSED_BY |= dict.fromkeys(("parquet", "arrow"), ("separator", "quoting", "encoding"))
 
 
-def _find(pattern: str) -> dict[Path, Path]:
-    """Maps each file to its path below the folder, or below the fixed part of the glob."""
-    path = Path(pattern).expanduser()
-    if path.is_file():
-        return {path: Path()}  # A single file is for training, whatever its name.
-    root = path
-    if not path.is_dir():
-        root = Path(os.path.dirname(re.split(r"[*?[]", str(path))[0]))
-    found = {}
-    for match in [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True)):
-        inside = [p for p in match.rglob("*") if not _ABOUT.fullmatch(p.name)]
-        for file in inside if match.is_dir() else [match]:
-            relative = file.relative_to(root)
-            if file.is_file() and not any(_CLUTTER.fullmatch(part) for part in relative.parts):
-                found[file] = relative
-    if not found:
-        raise UserError(f"data.path={pattern} matches no file.")
-    return dict(sorted(found.items()))
-
-
-def _format(path: Path, config: DataConfig) -> str:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+def _format(path: File, config: DataConfig) -> str:
+    suffix = PurePath(_COMPRESSED.sub("", path.name.lower())).suffix
     return _FORMATS.get(suffix, "text") if config.format == "auto" else config.format
 
 
-def _split_name(relative: Path) -> str | None:
-    """From a folder's whole name, or else from one word of the file's name."""
-    for words in (relative.parent.parts, re.split(r"[\W\d_]+", relative.name)):
-        names = {_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS}
-        if len(names) > 1:
-            raise UserError(f"{relative} names two splits. Rename it, or narrow data.path.")
-        if names:
-            return names.pop()
-    return None
-
-
-def _assign(found: dict[Path, Path], config: DataConfig) -> dict[str, list[Path]]:
-    names = {
-        path: _split_name(relative) if len(found) > 1 else None for path, relative in found.items()
-    }
+def _assign(names: dict[File, str | None], config: DataConfig) -> dict[str, list[File]]:
     unnamed = [path for path, name in names.items() if name is None]
     if unnamed and "train" in names.values():
         raise UserError(
@@ -77,26 +44,26 @@ def _assign(found: dict[Path, Path], config: DataConfig) -> dict[str, list[Path]
         raise UserError(
             f"data.path={config.path} has no training file, only {' and '.join(splits)}."
         )
-    if config.holdout and "validation" in splits:
+    if config.holdout and "validation" in splits and not config.mix:
         raise UserError(f"data.holdout would have no effect: {splits['validation'][0]} is used.")
     return dict(splits)
 
 
-def _read(paths: list[Path], kind: str, config: DataConfig) -> Iterator[Piece]:
+def _read(paths: list[File], kind: str, config: DataConfig, skipped: set[str]) -> Iterator[Piece]:
     anything = False
     for path in paths:
         if kind == "text":
             found = pieces(decode_file(path, config.encoding), ends_document=len(paths) > 1)
         else:
-            found = documents(READERS[kind](path, config), config, typed=kind != "csv")
+            found = documents(READERS[kind](path, config), config, skipped)
         for piece in found:
-            anything = anything or bool(piece.text.strip())
+            anything = anything or bool(piece.text) and not piece.text.isspace()
             yield piece
     if not anything:
         raise UserError(f"{paths[0]}, line 1: the text is empty. Point data.path at some text.")
 
 
-def _check_format(formats: dict[Path, str], config: DataConfig) -> str:
+def _check_format(formats: dict[File, str], config: DataConfig) -> str:
     examples = {kind: path for path, kind in formats.items()}
     if len(examples) > 1:
         raise UserError(
@@ -104,31 +71,50 @@ def _check_format(formats: dict[Path, str], config: DataConfig) -> str:
             "a glob, or set data.format."
         )
     kind = next(iter(examples))
-    unused = {"text": (*_RECORD_KEYS, "separator"), "jsonl": ("separator",), "csv": ()}
-    for key in unused.get(kind, ("separator", "encoding")):
+    for key in () if config.mix else _UNUSED_BY[kind]:  # Another corpus of a mixture may use it.
         if getattr(config, key) != getattr(DataConfig, key):
             raise UserError(f"data.{key} would have no effect on {kind} files. Set data.format.")
     return kind
 
 
+def _first_fields(paths: list[File], kind: str, config: DataConfig) -> Fields | None:
+    records = () if kind == "text" else (r for p in paths for r in READERS[kind](p, config))
+    return next((choose_fields(place, record, config) for place, record in records), None)
+
+
 def own_files(config: DataConfig) -> Source:
-    found = _find(config.path)
+    is_old = config.rules == 1
+    found = (first_release if is_old else listing).find(config.path)
+    if not found:
+        raise UserError(f"data.path={config.path} matches no file.")
     kind = _check_format({path: _format(path, config) for path in found}, config)
-    assigned, digests = _assign(found, config), {path: digest(path) for path in found}
+    # A single file is for training, whatever its name.
+    names = (first_release if is_old else naming).split_names(found if len(found) > 1 else {})
+    assigned = _assign(names or dict.fromkeys(found), config)
+    digests, skipped = {path: digest(path) for path in found}, set[str]()
     if "validation" not in assigned:  # Copies of a file go first, away from the held-out end.
         copies = collections.Counter(digests.values())
         assigned["train"].sort(key=lambda path: copies[digests[path]] == 1)
 
     def splits() -> dict[str, Reader]:
         readers: dict[str, Reader] = {
-            name: functools.partial(_read, paths, kind, config) for name, paths in assigned.items()
+            name: functools.partial(_read, paths, kind, config, skipped)
+            for name, paths in assigned.items()
         }
         if "validation" in readers:
             return readers
         if kind == "text":
-            return readers | hold_out_end(readers["train"], config.holdout)
-        return readers | hold_out_records(readers["train"], config.holdout, config.path)
+            return readers | hold_out_end(readers["train"], config.holdout, config.max_tokens)
+        return readers | hold_out_records(readers["train"], config, config.path)
 
-    settings = dataclasses.replace(config, name="", path="", tokenizer="", vocab_size=0, seq_len=0)
+    fields = _first_fields(assigned["train"], kind, config)
+    template = find_template(config) if fields and fields.is_chat else None
+    blank = {
+        key: getattr(DataConfig, key) for key in ("name", "path", "mix", "tokenizer", "seq_len")
+    }
+    settings = dataclasses.asdict(dataclasses.replace(config, **blank))
     content = {name: [digests[path] for path in paths] for name, paths in assigned.items()}
-    return Source(config.path, [kind, content, dataclasses.asdict(settings)], splits)
+    files = {name: [str(path) for path in paths] for name, paths in assigned.items()}
+    files.setdefault("validation", ["a held-out part of the training files"])
+    identity = [kind, content, settings, template]
+    return Source(config.path, identity, splits, files, lambda: str(fields or ""))

@@ -1,83 +1,38 @@
-"""Reads JSON Lines, CSV and Parquet records, and finds the fields that hold their text."""
+"""Reads JSON Lines, CSV, Parquet and Arrow files as records."""
 
+import contextlib
 import csv
+import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
 
 from ..config import DataConfig
 from ..errors import UserError
-from .text import Piece, decode_file, lines, open_binary
+from .fields import Record, choose_fields, clean, keep_repeats, value_of
+from .text import File, decode_file, lines, open_binary
 
-Records = Iterator[tuple[str, Mapping[str, Any]]]  # Each with its place, for errors.
-_TEXT_NAMES = ("text", "content", "body", "document", "sentence")
+Records = Iterator[tuple[str, Record]]  # Each with its place, for errors.
 _SEPARATORS = ",;\t|"
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
-def _clean(name: Any) -> str:
-    return str(name).strip().lower()
+class _Digits(str):
+    """A JSON integer as it is written, of any length."""
 
 
-def _choose_fields(
-    place: str, record: Mapping[str, Any], config: DataConfig, typed: bool
-) -> list[str]:
-    """Returns [text] or [prompt, completion]."""
-    names, pair = [_clean(name) for name in record], [config.prompt_field, config.completion_field]
-    if config.text_field:
-        return [config.text_field]
-    if pair != ["prompt", "completion"] or set(pair) <= set(names):
-        return pair
-    strings = [_clean(n) for n, value in record.items() if typed and isinstance(value, str | bytes)]
-    for candidates in (["text"], _TEXT_NAMES, [] if set(pair) & set(names) else strings):
-        if len(found := [name for name in candidates if name in names]) == 1:
-            return found
-    raise UserError(
-        f"{place}: no obvious text field among {', '.join(repr(n[:40]) for n in record)}. "
-        "Set data.text_field, or data.prompt_field and data.completion_field."
+def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) == len(pairs):
+        return record
+    return dict(zip(keep_repeats(key for key, _ in pairs), (v for _, v in pairs), strict=True))
+
+
+def _json_values(path: File, config: DataConfig) -> Iterator[tuple[str, Any]]:
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_as_object, parse_float=str, parse_int=_Digits, strict=False
     )
-
-
-def _field(place: str, record: Mapping[str, Any], name: str, setting: str) -> str:
-    found = [value for key, value in record.items() if _clean(key) == _clean(name)]
-    if len(found) != 1:
-        raise UserError(
-            f"{place}: {'several fields are' if found else 'no field is'} named {name!r}; it has "
-            f"{', '.join(repr(key[:40]) for key in record)}. Mend the record, or set {setting}."
-        )
-    value = found[0]
-    try:
-        if isinstance(value, bytes):
-            return value.decode()
-        if isinstance(value, str | int | float) and not isinstance(value, bool):
-            return str(value).encode().decode()  # Refuses half a surrogate pair.
-    except UnicodeError:
-        raise UserError(f"{place}: {name!r} is not valid Unicode. Mend the record.") from None
-    kind = "null" if value is None else f"a {type(value).__name__}"
-    raise UserError(f"{place}: {name!r} is {kind}, not text. Mend the record, or set {setting}.")
-
-
-def documents(records: Iterable[Any], config: DataConfig, typed: bool = True) -> Iterator[Piece]:
-    """One piece per record. Records with no text are skipped."""
-    fields: list[str] = []
-    for place, record in records:
-        fields = fields or _choose_fields(place, record, config, typed)
-        if len(fields) == 2:
-            prompt = _field(place, record, fields[0], "data.prompt_field")
-            yield Piece(_field(place, record, fields[1], "data.completion_field"), True, prompt)
-        elif text := _field(place, record, fields[0], "data.text_field"):
-            yield Piece(text, True)
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
-        raise ValueError("a key appears twice")
-    return record
-
-
-def _json_values(path: Path, config: DataConfig) -> Iterator[tuple[str, Any]]:
-    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=str)
     source, first = lines(decode_file(path, config.encoding)), True
     for number, line in enumerate(source, 1):
         line = line.lstrip("\ufeff")
@@ -98,14 +53,16 @@ def _json_values(path: Path, config: DataConfig) -> Iterator[tuple[str, Any]]:
             ) from None
 
 
-def read_jsonl(path: Path, config: DataConfig) -> Records:
+def read_jsonl(path: File, config: DataConfig) -> Records:
     for place, value in _json_values(path, config):
-        if not isinstance(value, dict | str):
+        if value is None:  # A null row has no text.
+            continue
+        if type(value) not in (dict, str):
             raise UserError(f"{place}: bad record (not an object). Mend it, or set data.format.")
         yield place, value if isinstance(value, dict) else {config.text_field or "text": value}
 
 
-def _separator(path: Path, header: str, config: DataConfig) -> str:
+def _separator(path: File, header: str, config: DataConfig) -> str:
     if chosen := {"tab": "\t", "\\t": "\t"}.get(config.separator, config.separator):
         if len(chosen) != 1 or chosen in '"\r\n':
             raise UserError(f"data.separator must be one character or `tab`, not {chosen!r}.")
@@ -117,28 +74,59 @@ def _separator(path: Path, header: str, config: DataConfig) -> str:
     return found[0] if found else "\0"  # With one column, commas are text.
 
 
-def read_csv(path: Path, config: DataConfig) -> Records:
-    csv.field_size_limit(2**31 - 1)
+def _table(path: File, config: DataConfig) -> tuple[int, str, Iterator[str]]:
+    """The number of lines before the header, the header, and the lines from it on."""
     source, skipped, first = lines(decode_file(path, config.encoding)), 0, ""
     for first in source:
         if first.strip() and not first.lower().startswith("sep="):  # Excel's hint.
             break
         skipped += 1
-    separator = _separator(path, first, config)
-    spaced = f"{separator} " in first
+    return skipped, first, itertools.chain([first], source)
+
+
+def _is_quoted_tsv(path: File, config: DataConfig) -> bool:
+    """Spreadsheets quote cells of a TSV. Most other writers leave quotation marks as text."""
+    _, header, source = _table(path, config)
+    rows = (line.removesuffix("\n").split("\t") for line in source if line.strip())
+    has_lone_quote = False
+    for cells in rows:
+        if len(cells) != header.count("\t") + 1:  # A quoted cell has a tab or a line break.
+            return True
+        has_lone_quote = has_lone_quote or any('"' in c and not _QUOTED.fullmatch(c) for c in cells)
+    if has_lone_quote and "\t" not in header:  # With one column, any line could be a whole row.
+        with contextlib.suppress(csv.Error):
+            cells_read = csv.reader(_table(path, config)[2], delimiter="\t", strict=True)
+            if any("\n" in cell for row in cells_read for cell in row):
+                raise UserError(
+                    f"{path}: a quotation mark may open a cell of several lines, or be text. Set "
+                    "data.quoting=csv or none."
+                )
+    return not has_lone_quote
+
+
+def read_csv(path: File, config: DataConfig) -> Records:
+    csv.field_size_limit(2**31 - 1)
+    skipped, first, source = _table(path, config)
+    separator, is_quoted = _separator(path, first, config), config.quoting != "none"
+    is_tsv = separator == "\t" or (separator == "\0" and ".tsv" in path.name.lower())
+    if is_tsv and config.quoting == "auto" and config.rules > 1:
+        is_quoted = _is_quoted_tsv(path, config)
     reader = csv.reader(
-        itertools.chain([first], source), delimiter=separator, strict=True, skipinitialspace=spaced
+        source,
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=f"{separator} " in first,
     )
     line = skipped + 1
     try:
         header = next(reader, [])
         while header and not header[-1].strip():
             header.pop()
-        # A repeated name must stay repeated, so that choosing it is refused.
-        header = [name + " " * header[:i].count(name) for i, name in enumerate(header)]
+        header = keep_repeats(header)
         if header:  # Here, so that a title above the header is blamed on its own line.
             place = f"{path}, line {line}, which must be the header"
-            _choose_fields(place, dict.fromkeys(header), config, typed=False)
+            choose_fields(place, dict.fromkeys(header), config)
         line = skipped + reader.line_num + 1
         for row in reader:
             if any(cell.strip() for cell in row):
@@ -148,22 +136,57 @@ def read_csv(path: Path, config: DataConfig) -> Records:
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise UserError(
-            f"{path}, line {line}: bad record ({error}). Quote the text, or set data.separator."
+            f"{path}, line {line}: bad record ({error}). Quote the text, or set data.separator "
+            "or data.quoting."
         ) from None
 
 
-def read_parquet(path: Path, config: DataConfig) -> Records:
-    import pyarrow
+def _used_columns(path: File, names: list[str], config: DataConfig) -> list[str]:
+    """Others are never converted, so their types cannot matter."""
+    if config.rules == 1:
+        return names
+    header = dict.fromkeys(keep_repeats(names), "")
+    used = choose_fields(str(path), header, config).names
+    for name in used:
+        value_of(str(path), header, name, "data.text_field")
+    return [name for name in names if clean(name) in map(clean, used)]
+
+
+def _parquet_batches(path: File, file: IO[bytes], config: DataConfig) -> Iterable[Any]:
     import pyarrow.parquet
+
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20)
+    return table.iter_batches(256, columns=_used_columns(path, table.schema_arrow.names, config))
+
+
+def _arrow_batches(path: File, file: IO[bytes], config: DataConfig) -> Iterable[Any]:
+    """`datasets` writes Arrow's stream format, and Feather is its file format."""
+    import pyarrow.ipc
+
+    is_file_format = file.read(6) == b"ARROW1"
+    file.seek(0)
+    table = (pyarrow.ipc.open_file if is_file_format else pyarrow.ipc.open_stream)(file)
+    batches = map(table.get_batch, range(table.num_record_batches)) if is_file_format else table
+    columns = _used_columns(path, table.schema.names, config)
+    for batch in batches:
+        yield from (batch.select(columns)[i : i + 256] for i in range(0, len(batch), 256))
+
+
+def _read_columns(batches: Any, kind: str, path: File, config: DataConfig) -> Records:
+    import pyarrow
 
     try:
         with open_binary(path) as file:
-            batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20).iter_batches(256)
-            rows = (row for batch in batches for row in batch.to_pylist())
+            rows = (row for batch in batches(path, file, config) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", row
-    except (pyarrow.ArrowException, OSError, EOFError) as error:
-        raise UserError(f"{path} is not sound Parquet ({error}). Set data.format.") from None
+    except (pyarrow.ArrowException, UnicodeError, OSError) as error:
+        raise UserError(f"{path} is not sound {kind} ({error}). Set data.format.") from None
 
 
-READERS = {"jsonl": read_jsonl, "csv": read_csv, "parquet": read_parquet}
+READERS: dict[str, Callable[[File, DataConfig], Records]] = {
+    "jsonl": read_jsonl,
+    "csv": read_csv,
+    "parquet": functools.partial(_read_columns, _parquet_batches, "Parquet"),
+    "arrow": functools.partial(_read_columns, _arrow_batches, "Arrow"),
+}

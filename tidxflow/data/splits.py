@@ -1,7 +1,7 @@
-"""A tokenized split: how it is written, and how it is read back."""
+"""A tokenized split, as it is stored."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,22 +9,23 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError
-from .text import PIECE_SIZE, Piece
-from .tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)
 class Split:
-    """Tokens, and for prompts and completions each example's (start, completion start, end).
-
-    `stats` has `tokens`, `examples`, `dtype` and a `fingerprint` of the text. It also has the
-    `scored_tokens`, `bytes` and `words` of all but the prompts, and whether the tokens are
-    `lossless`.
+    """
+    Attributes:
+        examples: Unless it is running text, each example's (start, first scored token, end).
+        scored: For chats, whether each token is.
+        stats: `tokens`, `examples`, `dtype` and a `fingerprint` of the text; the `scored_tokens`,
+            `bytes` and `words` of all but the prompts; whether the tokens are `lossless`, and
+            whether they are a `chat`; and a `checksum`, which the first release did not write.
     """
 
     tokens: np.ndarray
     examples: np.ndarray | None
     stats: dict[str, Any]
+    scored: np.ndarray | None = None
 
     @classmethod
     def open(cls, folder: Any, name: str, stats: dict[str, Any]) -> "Split":
@@ -36,65 +37,34 @@ class Split:
                 return np.frombuffer(path.read_bytes(), dtype)
             return np.memmap(str(path), dtype, "r")
 
+        if "checksum" in stats and checksum(folder, name, stats) != stats["checksum"]:
+            raise UserError(f"{folder / name}.* fails the checksum that config.json has for it.")
         count = stats["examples"]
         examples = array("examples", "<i8", 3 * count).reshape(-1, 3) if count else None
-        return cls(array("tokens", stats["dtype"], stats["tokens"]), examples, stats)
+        scored = array("scored", "?", stats["tokens"]) if stats.get("chat") else None
+        return cls(array("tokens", stats["dtype"], stats["tokens"]), examples, stats, scored)
 
     def files(self, name: str) -> dict[str, np.ndarray]:
-        arrays = {f"{name}.tokens": self.tokens, f"{name}.examples": self.examples}
-        return {file: array for file, array in arrays.items() if array is not None}
+        arrays = {"tokens": self.tokens, "examples": self.examples, "scored": self.scored}
+        return {f"{name}.{suffix}": x for suffix, x in arrays.items() if x is not None}
 
 
 def _size(path: Any) -> int:
     return path.stat().st_size if isinstance(path, Path) else path.stat().length
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + len(piece.prompt or "") + 64
-        if size > 2 * PIECE_SIZE:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def write_split(
-    pieces: Iterable[Piece], tokenizer: Tokenizer, folder: Path, name: str
-) -> dict[str, Any]:
-    """Streams a split to `folder`, and returns its `stats`."""
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
-    counts = dict.fromkeys(("tokens", "examples", "scored_tokens", "bytes", "words"), 0)
-    fingerprint, lossless, plain = hashlib.sha256(), True, False
-    with (
-        (folder / f"{name}.tokens").open("wb") as tokens,
-        (folder / f"{name}.examples").open("wb") as examples,
-    ):
-        for batch in _batches(pieces):
-            # Whatever the tokenizer, a document counts as ending in a line break.
-            whole = [p.text + "\n" * (p.ends_document and not p.text.endswith("\n")) for p in batch]
-            texts = whole if tokenizer.end_id is None else [piece.text for piece in batch]
-            prompts = tokenizer.encode_all([piece.prompt or "" for piece in batch])
-            rows = zip(batch, whole, texts, prompts, tokenizer.encode_all(texts), strict=True)
-            for piece, counted, text, prompt, ids in rows:
-                lossless = lossless and (name == "train" or tokenizer.keeps(text, ids))
-                if piece.ends_document and tokenizer.end_id is not None:
-                    ids = np.append(ids, tokenizer.end_id)
-                if piece.prompt is not None:
-                    bounds = counts["tokens"] + np.cumsum([0, len(prompt), len(ids)])
-                    examples.write(bounds.astype("<i8").tobytes())
-                    fingerprint.update(piece.prompt.encode() + b"\xfe")
-                    counts["examples"] += 1
-                plain = plain or piece.prompt is None
-                tokens.write(prompt.astype(dtype).tobytes() + ids.astype(dtype).tobytes())
-                data = counted.encode()
-                fingerprint.update(data + b"\xff" * piece.ends_document)
-                counts["tokens"] += len(prompt) + len(ids)
-                counts["scored_tokens"] += len(ids)
-                counts["bytes"] += len(data)
-                counts["words"] += len(counted.split()) + counted.count("\n")
-    if plain and counts["examples"]:
-        raise UserError(f"The {name} split mixes plain text with prompts. Set data.text_field.")
-    checks = {"fingerprint": fingerprint.hexdigest()[:16], "lossless": lossless}
-    return counts | checks | {"dtype": dtype.str}
+def checksum(folder: Any, name: str, stats: dict[str, Any]) -> str:
+    """Of a split's files and of the figures that describe them."""
+    figures = {key: value for key, value in stats.items() if key != "checksum"}
+    found = hashlib.sha256(json.dumps(figures, sort_keys=True).encode())
+    suffixes = [
+        "tokens",
+        *["examples"] * bool(stats["examples"]),
+        *["scored"] * bool(stats.get("chat")),
+    ]
+    for path in (folder / f"{name}.{suffix}" for suffix in suffixes):
+        if path.exists():
+            with path.open("rb") as file:
+                while block := file.read(1 << 22):
+                    found.update(block)
+    return found.hexdigest()[:32]

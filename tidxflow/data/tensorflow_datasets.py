@@ -17,8 +17,9 @@ from tensorflow_datasets.core.utils import gcs_utils
 from ..config import DataConfig
 from ..errors import UserError
 from ..paths import cache_folder, data_folder
+from .fields import choose_fields, documents
 from .holdout import hold_out_records
-from .records import documents
+from .naming import SPLITS
 from .text import Piece, Reader, Source
 
 # TFDS would otherwise contact Google Cloud Storage and list community datasets, unasked.
@@ -114,22 +115,34 @@ def catalog_corpus(config: DataConfig) -> Source:
     with _explained(config.name):
         builder = _open_catalog(name)
 
+    skipped: set[str] = set()
+
     def read(split: str) -> Iterator[Piece]:
         with _explained(config.name):
             records = enumerate(_records(builder, split), 1)
-            yield from documents(((f"{config.name}, {split} {i}", r) for i, r in records), config)
+            yield from documents(
+                ((f"{config.name}, {split} {i}", r) for i, r in records), config, skipped
+            )
 
     def splits() -> dict[str, Reader]:
         with _explained(config.name):
             if not builder.is_prepared():
                 _prepare(builder, sys.stderr)
-        names = [split for split in ("train", "validation", "test") if split in builder.info.splits]
+        names = {own: own for own in builder.info.splits if own in SPLITS.values()}
+        if config.rules > 1:  # Such as `dev`, where there is no `validation`.
+            names = {SPLITS[own]: own for own in builder.info.splits if own in SPLITS} | names
         if "train" not in names:
             raise UserError(f"{config.name} has no train split, only {list(builder.info.splits)}.")
-        readers: dict[str, Reader] = {split: functools.partial(read, split) for split in names}
+        readers: dict[str, Reader] = {
+            ours: functools.partial(read, own) for ours, own in names.items()
+        }
         if "validation" in readers:
             return readers
-        return readers | hold_out_records(readers["train"], config.holdout, config.name)
+        return readers | hold_out_records(readers["train"], config, config.name)
+
+    def field() -> str:
+        first = next(_records(builder, next(iter(builder.info.splits))))
+        return str(choose_fields(config.name, first, config))
 
     settings = [config.text_field, config.prompt_field, config.completion_field, config.holdout]
-    return Source(config.name, [builder.info.full_name, settings], splits)
+    return Source(config.name, [builder.info.full_name, settings], splits, field=field)

@@ -1,15 +1,17 @@
 """Text as a stream of bounded pieces, from files as people save them."""
 
 import codecs
-import gzip
+import contextlib
+import dataclasses
 import hashlib
 import io
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+import xopen
 
 from ..errors import UserError
 
@@ -25,12 +27,28 @@ _UP_TO_A_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 _UP_TO_A_BREAK = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
+class Turn(NamedTuple):
+    prompt: str | None  # Context only.
+    text: str
+
+
 class Piece(NamedTuple):
-    """Part of a document. A `prompt` comes whole, before its completion, and is not scored."""
+    """Part of a document, or with a `prompt` a whole example. A chat has its `earlier` turns."""
 
     text: str
     ends_document: bool = False
     prompt: str | None = None
+    earlier: tuple[Turn, ...] | None = None
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        return (*(self.earlier or ()), Turn(self.prompt, self.text))
+
+    @property
+    def kind(self) -> str:
+        return (
+            "plain text" if self.prompt is None else "prompts" if self.earlier is None else "chats"
+        )
 
 
 Reader = Callable[[], Iterator[Piece]]
@@ -43,9 +61,33 @@ class Source:
     name: str
     identity: Any
     splits: Callable[[], dict[str, Reader]]
+    files: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # By split, to show.
+    field: Callable[[], str] = str  # Of its records, once `splits` has run.
 
 
-def digest(path: Path) -> str:
+@dataclass(frozen=True)
+class RemoteFile:
+    store: Any  # An fsspec file system.
+    path: str
+    version: str
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def open(self, mode: str) -> IO[bytes]:
+        return self.store.open(self.path, mode)
+
+    def __str__(self) -> str:
+        return self.store.unstrip_protocol(self.path)
+
+
+File = Path | RemoteFile
+
+
+def digest(path: File) -> str:
+    if isinstance(path, RemoteFile):
+        return f"{path} {path.version}"
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -53,13 +95,19 @@ def digest(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def open_binary(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if zipped else path.open("rb")  # type: ignore[return-value]
+@contextlib.contextmanager
+def open_binary(path: File) -> Iterator[IO[bytes]]:
+    """Decompresses gzip, bzip2, xz and Zstandard."""
+    try:
+        with path.open("rb") as file, xopen.xopen(file, "rb", threads=0) as opened:
+            yield opened
+    except (ValueError, LookupError):  # The caller's to explain.
+        raise
+    except Exception as error:  # Each codec, and each store's client, has its own kinds.
+        raise OSError(error) from error
 
 
-def decode_file(path: Path, encoding: str = "", setting: str = "data.encoding") -> Iterator[str]:
+def decode_file(path: File, encoding: str = "", setting: str = "data.encoding") -> Iterator[str]:
     """Yields a user's file in blocks, with no byte-order mark and with LF line ends."""
     line = 1
     try:
@@ -90,7 +138,7 @@ def decode_file(path: Path, encoding: str = "", setting: str = "data.encoding") 
         ) from None
     except (LookupError, UnicodeError) as error:
         raise UserError(f"{path}: cannot use {setting}={encoding}: {error}.") from None
-    except (OSError, EOFError, zlib.error) as error:
+    except OSError as error:
         raise UserError(f"Cannot read {path}, near line {line}: {error}.") from None
 
 
@@ -119,3 +167,20 @@ def pieces(blocks: Iterable[str], ends_document: bool = False) -> Iterator[Piece
         text += block
     if text:
         yield Piece(text, ends_document)
+
+
+def parts(text: str) -> list[str]:
+    """The same for a text that is already whole. A tokenizer needs many times its size."""
+    if len(text) <= PIECE_SIZE:
+        return [text]
+    blocks = (text[i : i + PIECE_SIZE] for i in range(0, len(text), PIECE_SIZE))
+    return [piece.text for piece in pieces(blocks)]
+
+
+def head(source: Iterable[Piece], characters: float) -> Iterator[Piece]:
+    """The pieces that begin within so many characters; all of them for 0."""
+    left = characters or float("inf")
+    for piece in source:
+        yield piece
+        if (left := left - sum(len(text) for _, text in piece.turns)) <= 0:
+            return

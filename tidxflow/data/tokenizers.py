@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import UserError
+from ..errors import UserError, unknown
 
 TOKENIZER_FILE = "tokenizer.json"
 UNKNOWN, END_OF_LINE, END_OF_TEXT = "<unk>", "<eos>", "<|endoftext|>"
@@ -138,6 +138,36 @@ class Words(Tokenizer):
         return result
 
 
+class Symbols(Tokenizer):
+    """A task's tokens, written with spaces between."""
+
+    kind = "symbols"
+
+    def __init__(self, definition: list[str]) -> None:
+        self.definition, self.vocab_size = definition, len(definition)
+        self._ids = {symbol: i for i, symbol in enumerate(definition)}
+
+    def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        try:
+            return [np.array([self._ids[s] for s in text.split()], np.int32) for text in texts]
+        except KeyError as error:
+            raise unknown("symbol", error.args[0], self.definition) from None
+
+    def keeps(self, text: str, ids: np.ndarray) -> bool:
+        return True
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        return [f" {symbol}".encode() for symbol in self.definition]
+
+    def to_huggingface(self) -> Any:
+        from tokenizers import Tokenizer, models, pre_tokenizers
+
+        result = Tokenizer(models.WordLevel(self._ids))
+        result.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        return result
+
+
 class HuggingFace(Tokenizer):
     """Any `tokenizers` definition, our own trained BPE included."""
 
@@ -188,7 +218,7 @@ def byte_level(model: Any) -> Any:
 
 def read_tokenizer(path: Any) -> Tokenizer:
     """Opens one of our tokenizer files, or one of Hugging Face's."""
-    kinds: dict[str, Any] = {c.kind: c for c in (Bytes, Characters, Words, HuggingFace)}
+    kinds: dict[str, Any] = {c.kind: c for c in (Bytes, Characters, Words, Symbols, HuggingFace)}
     try:
         stored = json.loads(path.read_bytes())
         return (

@@ -3,6 +3,7 @@
 import collections
 import difflib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,12 +11,16 @@ from ..config import DataConfig
 from ..errors import UserError, unknown
 from . import tokenizers
 from .hub import hub_file
-from .text import Reader
+from .text import Reader, head, parts
 from .tokenizers import END_OF_LINE, END_OF_TEXT, TOKENIZER_FILE, UNKNOWN, Tokenizer
 
 FITTED = ("char", "word", "bpe")
 _BPE_SIZE = 8192
 _BPE_SAMPLE = 100_000_000  # Characters from the start of the training split; it bounds memory.
+_BPE_DISTINCT = 3_000_000  # Bytes of distinct words in that sample.
+# Up to 64 words, with any word or gap of more than 256 characters cut.
+_SHORT_RUNS = re.compile(r"(?:\s{0,256}\S{1,255}(?!\S)){1,64}|\s{0,256}\S{1,256}|\s{1,256}")
+_CHARACTERS_PER_TOKEN = 5  # About, for taking `data.max_tokens` before there is a tokenizer.
 
 
 def fixed_tokenizer(name: str) -> Tokenizer | None:
@@ -36,23 +41,37 @@ def fixed_tokenizer(name: str) -> Tokenizer | None:
     return tokenizers.read_tokenizer(hub_file(name, TOKENIZER_FILE))
 
 
-def _texts(read: Reader, limit: float = float("inf")) -> Iterator[str]:
-    for piece in read():
-        yield piece.prompt or ""
-        yield piece.text + "\n" * (piece.ends_document and not piece.text.endswith("\n"))
-        if (limit := limit - len(piece.text)) < 0:
-            return
+def _texts(read: Reader, config: DataConfig, limit: float = 0) -> Iterator[str]:
+    for piece in head(read(), limit):
+        for prompt, text in piece.turns:
+            for whole in (prompt or "", text + "\n" * (piece.ends_document and text[-1:] != "\n")):
+                yield from parts(whole) if config.rules > 1 else [whole]
+
+
+def _bpe_sample(texts: Iterator[str]) -> Iterator[str]:
+    """The trainer's time grows with the square of a word, and its memory with the distinct ones."""
+    seen: set[str] = set()
+    left = _BPE_DISTINCT
+    for text in texts:
+        for part in _SHORT_RUNS.findall(text):
+            new = set(part.split()) - seen
+            seen |= new
+            yield part
+            if (left := left - sum(len(word.encode()) for word in new)) < 0:
+                return
 
 
 def fit_tokenizer(config: DataConfig, readers: dict[str, Reader]) -> Tokenizer:
+    limit = _CHARACTERS_PER_TOKEN * config.max_tokens
     if config.tokenizer == "char":  # From every split, so that none has an unknown character.
         characters: set[str] = set()
-        for read in readers.values():
-            characters.update(char for text in _texts(read) for char in set(text))
+        for name, read in readers.items():
+            texts = _texts(read, config, limit if name == "train" else 0)
+            characters.update(char for text in texts for char in set(text))
         return tokenizers.Characters(sorted(characters))
     if config.tokenizer == "word":
         counts: collections.Counter[str] = collections.Counter()
-        for text in _texts(readers["train"]):
+        for text in _texts(readers["train"], config, limit):
             counts.update(tokenizers.Words.split(text))
         words = sorted(
             counts.keys() - {UNKNOWN, END_OF_LINE}, key=lambda word: (-counts[word], word)
@@ -69,6 +88,7 @@ def fit_tokenizer(config: DataConfig, readers: dict[str, Reader]) -> Tokenizer:
     )
     bpe = tokenizers.byte_level(models.BPE())
     # Short lines, since the trainer buffers a fixed number of texts.
-    texts = _texts(readers["train"], _BPE_SAMPLE)
-    bpe.train_from_iterator((line for text in texts for line in text.splitlines(True)), trainer)
+    texts = _texts(readers["train"], config, min(limit or _BPE_SAMPLE, _BPE_SAMPLE))
+    lines = (line for text in texts for line in text.splitlines(True))
+    bpe.train_from_iterator(_bpe_sample(lines) if config.rules > 1 else lines, trainer)
     return tokenizers.HuggingFace(json.loads(bpe.to_str()))

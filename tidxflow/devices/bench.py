@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..config import Config
-from ..data.batches import Batch
+from ..data import Batch
 from ..errors import UserError
 from ..hardware import check_backend
 from ..kernels.bench import bench_scan, copy_rate, matrix_rate, median_seconds
@@ -32,7 +32,9 @@ class BareStep:
         shape = (len(program.own_rows), config.data.seq_len + 1)
         tokens = np.random.default_rng(0).integers(256, size=shape, dtype=np.int32)
         self.flops = program.model.training_flops(config.train.batch_size, config.data.seq_len)
-        self._batches = [Batch.of_next_tokens(tokens, tokens >= 0)] * program.steps_per_dispatch
+        batch = Batch.of_next_tokens(tokens, tokens >= 0)
+        batch = batch._replace(positions=0 * batch.inputs if config.data.pack else None)
+        self._batches = [batch] * program.steps_per_dispatch
         self._state = program.initial_state(initial_values(program.model, config.seed))
 
     def __call__(self) -> Outcome:

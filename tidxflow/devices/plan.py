@@ -50,7 +50,8 @@ def compile_for(config: Config, name: str, count: int) -> dict[str, Any]:
     check_backend(config.model.backend, "gpu" if isinstance(kind, Gpu) else "tpu")
     assume_cudnn()
     mesh, usable = make_mesh(config, _devices(name, count)), int(_USABLE_SHARE * kind.memory)
-    tokenizer = fixed_tokenizer(config.data.tokenizer) or prepare(config.data).tokenizer
+    fixed = None if config.data.is_task else fixed_tokenizer(config.data.tokenizer)
+    tokenizer = fixed or prepare(config.data).tokenizer
     program, needed = fastest_within(usable, config, tokenizer.vocab_size, mesh)
     fits, model = needed.total <= usable, program.model
     # The TPU compiler gives no program that does not fit.

@@ -57,7 +57,9 @@ class TrainedModel:
         log_probs: list[float | None] = [None] * min(len(ids), 1)
         if len(ids) > 1:
             windows = cover(0, 1, len(ids), length, length // 2 or 1)
-            log_probs += self._scorer.log_probs(parameters(self.model), ids, windows)[0].tolist()
+            log_probs += self._scorer.windows(
+                parameters(self.model), ids, windows
+            ).log_probs.tolist()
         return {"tokens": ids.tolist(), "logprobs": log_probs}
 
     def generate(

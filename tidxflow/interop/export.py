@@ -67,7 +67,9 @@ def export(
 ) -> dict[str, Any]:
     folder, target = Workdir(workdir), as_path(output)
     writer, compression = FORMATS.find(format), Compression(quantize, prune)
-    record = folder.trusted_record(trust_code, "model.")
+    record = folder.trusted_record(
+        trust_code, ("model.", "data.") if any(compression) else "model."
+    )
     if not 0 <= prune < 1:
         raise UserError(f"--prune must be at least 0 and below 1, not {prune}.")
     _leftovers(target)

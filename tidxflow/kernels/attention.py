@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .backends import is_tpu, pad_to, resolve_backend
 
@@ -13,10 +13,19 @@ _LONGEST_CONSTANT_MASK = 512
 
 
 def attention_weights(
-    q: Heads, k: Float[Array, "batch heads keys size"], start: jax.Array | int = 0
+    q: Heads,
+    k: Float[Array, "batch heads keys size"],
+    start: jax.Array | int = 0,
+    reach: Int[Array | np.ndarray, "batch time"] | None = None,
 ) -> Float[Array, "batch heads time keys"]:
-    """Softmax weights, in float32, of queries that begin at position `start` of the keys."""
+    """Softmax weights, in float32, of queries that begin at position `start` of the keys.
+
+    `reach` is how many earlier keys each query may see, if not all.
+    """
     scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32)
+    if reach is not None:
+        earliest = (jnp.arange(q.shape[2]) - reach)[:, None, :, None]
+        scores = jnp.where(jnp.arange(k.shape[2]) >= earliest, scores, -1e30)
     # Added, and a constant where it is small: on a CPU, making it costs more than the softmax.
     xp = np if isinstance(start, int) and k.shape[2] <= _LONGEST_CONSTANT_MASK else jnp
     visible = start + xp.arange(q.shape[2])[:, None] >= xp.arange(k.shape[2])

@@ -112,7 +112,7 @@ class Sublayer(nnx.Module):
         if weights.conv is None:
             u = scale_and_shift(weights.norm, u).astype(dtype)
         else:
-            u, past = causal_conv(weights.conv, u, past, dtype, weights.norm)
+            u, past = causal_conv(weights.conv, u, past, dtype, context, weights.norm)
         y, state = self.mixer(weights.mixer, u, state, context)
         y = context.dropout(split_batch(y), self.spec.dropout)
         return y.astype(jnp.float32), cache and SublayerCache(past, state)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int
 
 Activations = Float[Array, "batch time width"]
 Cache = Any  # A part's own tree of arrays; None except in decoding.
@@ -27,12 +28,14 @@ class Context:
         dropout_key: None outside training.
         inspect: Whether to put attention maps in `aux`.
         aux: Arrays for the caller. One named "loss" is added to the training loss.
+        positions: In a packed row, each token's position in its own example; otherwise None.
     """
 
     start: jax.Array | int = 0
     dropout_key: jax.Array | None = None
     inspect: bool = False
     aux: dict[str, jax.Array] = field(default_factory=dict)
+    positions: Int[Array | np.ndarray, "batch time"] | None = None
     shard: Shard = Shard()
     masks_drawn: int = 0
 

@@ -59,14 +59,18 @@ class LanguageModel(nnx.Module):
         """A logit is a row of it times the features."""
         return (self.embedding if self.spec.tied_head else self.head)[...]
 
-    def embed(self, tokens: Tokens, start: jax.Array | int = 0) -> Activations:
+    def embed(
+        self, tokens: Tokens, start: jax.Array | int = 0, positions: Tokens | None = None
+    ) -> Activations:
         if self.spec.max_positions and tokens.shape[1] > self.spec.max_positions:
             raise UserError(f"This model reads at most {self.spec.max_positions} tokens at once.")
         x = jnp.asarray(self.embedding[...])[tokens]
         if self.spec.factorised_width:
             with self.spec.precision.products():
                 x = x @ self.widen[...]
-        if self.spec.learned_positions:
+        if self.spec.learned_positions and positions is not None:
+            x += jnp.asarray(self.positions[...])[positions]
+        elif self.spec.learned_positions:
             x += lax.dynamic_slice_in_dim(self.positions[...], start, tokens.shape[1])
         return split_batch(x)
 
@@ -89,7 +93,8 @@ class LanguageModel(nnx.Module):
             return self.read_out(x), cache and caches
 
     def features(self, tokens: Tokens, context: Context | None = None) -> Features:
-        return self.transform(self.embed(tokens), context or Context())[0]
+        context = context or Context()
+        return self.transform(self.embed(tokens, 0, context.positions), context)[0]
 
     def logits(self, features: Features) -> Logits:
         with self.spec.precision.products():

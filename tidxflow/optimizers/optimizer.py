@@ -105,7 +105,9 @@ class Optimizer:
 def checked_function(name: str, function: object) -> Callable[..., Transformation]:
     """A user's optimiser, once it is known to be what `Optimizer` will call."""
     try:
-        if callable(function) and isinstance(function(learning_rate=1.0), Transformation):
+        if callable(function) and isinstance(
+            function(learning_rate=1.0), optax.GradientTransformation
+        ):
             return function
         problem = "it gives something else"
     except TypeError as error:

@@ -65,7 +65,7 @@ def _variant(name: str, given: Any, study: dict[str, Any], overrides: dict[str, 
     settings = dict(study.get("settings", {})) | own | overrides
     if "seed" in settings:
         raise UserError('A study takes its seeds from "seeds" in its file, not from the key seed.')
-    if settings.get("data.path"):
+    if settings.get("data.path") or settings.get("data.mix"):
         settings.pop("data.name", None)
     return Variant(name, f"{file}:{study.get('presets', '')},{presets}", settings, group, init_from)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..config import Config
 from ..data import Split, prepare
-from ..data.batches import TrainingBatches
+from ..data.batches import epoch
 from ..data.windows import evaluation_windows, gather, spread
 from ..errors import UserError
 
@@ -40,13 +40,12 @@ def ngram_losses(
 
 def _seen(split: Split, config: Config) -> Rows:
     """As many windows as the run trains on, but each at most once."""
-    batches = TrainingBatches(split, config)
-    count = min(
-        config.train.steps * config.train.batch_size,
-        batches.epoch_size,
-        _MOST_TOKENS // batches.length,
+    length = config.data.seq_len
+    rows = epoch(split, length).shuffle(config.seed)
+    count = min(config.train.steps * config.train.batch_size, len(rows), _MOST_TOKENS // length)
+    return gather(
+        split.tokens, np.concatenate([rows[i] for i in range(count)]), length, split.scored
     )
-    return TrainingBatches(split, config.updated({"train.batch_size": count})).read(1)
 
 
 @functools.cache
@@ -56,7 +55,10 @@ def _floors(config: Config, fingerprint: str) -> dict[str, float]:
         raise UserError(f"{dataset.name} has changed since the run.")
     split = dataset.splits["validation"]
     validation = gather(
-        split.tokens, spread(evaluation_windows(split, length), _MOST_TOKENS // length), length
+        split.tokens,
+        spread(evaluation_windows(split, length), _MOST_TOKENS // length),
+        length,
+        split.scored,
     )
     losses = ngram_losses(
         _seen(dataset.splits["train"], config), validation, dataset.tokenizer.vocab_size
@@ -66,5 +68,7 @@ def _floors(config: Config, fingerprint: str) -> dict[str, float]:
 
 def floors(config: Config, fingerprint: str) -> dict[str, float]:
     """Bigram to 6-gram, by order. One fixed sample serves every seed and model."""
+    if config.data.is_task or config.data.mix or config.data.pack:
+        return {}  # The counts are of one corpus, in unpacked windows.
     budget = {"train.steps": 1, "train.batch_size": config.train.steps * config.train.batch_size}
     return _floors(Config(seed=0, data=config.data).updated(budget), fingerprint)

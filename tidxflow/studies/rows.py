@@ -46,9 +46,9 @@ def describe_run(folder: Workdir, variant: str, seed: int, status: str) -> Row:
         "model": config.model.name,
         "steps": config.train.steps,
         "learning_rate": config.optimizer.learning_rate,
-        "corpus": Path(corpus["name"]).name,
+        "corpus": ",".join(Path(name).name for name in corpus["name"].split(",")),
         "corpus_fingerprint": corpus["fingerprint"],
-        "tokenizer": Path(config.data.tokenizer).name,
+        "tokenizer": "symbols" if config.data.is_task else Path(config.data.tokenizer).name,
         "tokenizer_fingerprint": corpus["tokenizer_fingerprint"],
         "curve": [
             [m["step"], round(m["eval/loss"], 5)] for m in folder.metrics() if "eval/loss" in m
@@ -56,6 +56,11 @@ def describe_run(folder: Workdir, variant: str, seed: int, status: str) -> Row:
     }
     if summary and status == "ok":
         row |= {key: summary.get(key) for key in _FROM_SUMMARY}
+        row |= {
+            key: summary[key]
+            for key in ("exact_match", "token_accuracy", "by_corpus")
+            if key in summary
+        }
         row["flops"] = summary["flops_per_step"] * summary["step"]
         try:
             row["floors"] = floors(config, corpus["fingerprint"])

@@ -166,7 +166,9 @@ def run_study(
     if dry_run:
         rows = [{"task": i, "run": str(t), "done": t.is_done()} for i, t in enumerate(tasks)]
         return {"runs": len(tasks), "pending": len(pending), "tasks": rows}
-    for data in {t.variant.config({"train.init_from": "-"}).data for t in pending}:
+    for data in {
+        t.variant.config({"train.init_from": "-"} | t.kept_defaults).data for t in pending
+    }:
         prepare(data).check_length(data.seq_len)  # Once, and before any long work.
 
     with lock(as_path(root)) if task is None else contextlib.nullcontext():

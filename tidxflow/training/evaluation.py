@@ -1,6 +1,7 @@
 """The `eval` job: scores one checkpoint, or follows a live run."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import time
@@ -8,9 +9,10 @@ from typing import Any
 
 from etils import epath
 
-from ..config import build_model, resolve
+from ..config import Config, at_length, build_model, build_task, resolve
+from ..config.rules import check_limit
 from ..config.schema import checked
-from ..data import Split, prepare
+from ..data import AnySplit, Generated, prepare
 from ..errors import UserError
 from ..inference.scoring import Scorer
 from ..inference.trained import checkpoint_params, load, local_config
@@ -25,24 +27,42 @@ _PROGRESS_FILE = "progress.json"
 _POLL_SECONDS = 0.5
 _START_SECONDS = 60.0  # For a trainer that was launched at the same time to begin.
 _RESTART_SECONDS = 15.0  # The same, for one that resumes.
+_FROM_THE_RUN = ("data.tokenizer", "data.vocab_size", "data.pack")
 
 
-def _choose_split(folder: Workdir, name: str, data: dict[str, Any]) -> Split:
-    """The run's own split, or with `data.*` keys that of another corpus."""
-    if not data:
-        return folder.split(name)
+def _choose_split(
+    folder: Workdir, config: Config, name: str, data: dict[str, Any]
+) -> tuple[AnySplit, Config]:
+    """The run's own split, or as `data.*` keys change it; and the config for scoring it."""
+    data = {key: checked(key, value) for key, value in data.items()}
     for key, value in data.items():
-        checked(key, value)
-        if not key.startswith("data.") or key in (
-            "data.tokenizer",
-            "data.vocab_size",
-            "data.seq_len",
-        ):
-            raise UserError(f"eval takes {key} from the run. Only the corpus can change.")
-    splits = prepare(resolve({}, data).data, folder.tokenizer()).splits
-    if name not in splits:
-        raise UserError(f"That corpus has no {name} split.")
-    return splits[name]
+        check_limit(key, value)
+        if not key.startswith("data.") or key in _FROM_THE_RUN:
+            raise UserError(
+                f"eval takes {key} from the run. Only the corpus and lengths can change."
+            )
+    split: AnySplit
+    if config.data.is_task:
+        size = data.pop("data.task_length", config.data.task_length)
+        if data:
+            raise UserError("For a run on a generated task, eval takes only data.task_length.")
+        split = Generated(build_task(config.data, size), name, size)
+        length = split.task.positions(size)
+    else:
+        length, own = data.pop("data.seq_len", config.data.seq_len), config.data
+        other = resolve({}, data).data
+        if other.is_task:
+            raise UserError(f"{other.name} has tokens of its own, which this run never saw.")
+        kept = {"tokenizer": own.tokenizer, "pack": own.pack}  # For its chat template, and layout.
+        kept |= {} if "data.chat_template" in data else {"chat_template": own.chat_template}
+        other = dataclasses.replace(other, **kept)  # type: ignore[arg-type]
+        split = prepare(other, folder.tokenizer()).split(name) if data else folder.split(name)
+    model = at_length(config.model, length)
+    if 0 < model.max_positions < length:
+        raise UserError(
+            f"This model has learned {model.max_positions} positions, and that needs {length}."
+        )
+    return split, dataclasses.replace(config, model=model).updated({"data.seq_len": length})
 
 
 def evaluate(
@@ -54,11 +74,12 @@ def evaluate(
     data: dict[str, Any] | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
+    folder = Workdir(workdir)
+    folder.trusted_record(trust_code, ("model.", "data."))
     trained = load(workdir, step, depth=depth, trust_code=trust_code)
-    tokens = _choose_split(Workdir(workdir), split, data or {})
-    scores = Scorer(trained.model, trained.config).evaluate(
-        parameters(trained.model), tokens, stride
-    )
+    tokens, config = _choose_split(folder, trained.config, split, data or {})
+    model = build_model(config.model, trained.tokenizer.vocab_size)
+    scores = Scorer(model, config).evaluate(parameters(trained.model), tokens, stride)
     return {"step": trained.step, "split": split} | scores
 
 
@@ -92,8 +113,8 @@ def watch(
     """Scores each checkpoint that is still kept when its turn comes, until the trainer is gone."""
     folder = Workdir(workdir)
     _wait_for_run(folder)
-    record = folder.trusted_record(trust_code, "model.")
-    config, tokens = local_config(record, depth), _choose_split(folder, split, data or {})
+    record = folder.trusted_record(trust_code, ("model.", "data."))
+    tokens, config = _choose_split(folder, local_config(record, depth), split, data or {})
     model = build_model(config.model, record.corpus["vocabulary"])
     scorer, result, output = Scorer(model, config), None, folder.path / f"eval_{split}"
     settings = {"stride": stride, "depth": depth, "data": data or {}}

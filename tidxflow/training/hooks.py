@@ -27,6 +27,7 @@ from .writers import JsonLinesWriter, MetricWriter, MultiWriter, PeriodicCallbac
 
 log = logging.getLogger(__name__)
 Callback = Callable[[int, Row], Any]
+_EVALUATED = ("loss", "perplexity", "bits_per_byte", "exact_match", "token_accuracy")
 _PROFILED_DISPATCHES = 5
 
 
@@ -57,26 +58,30 @@ def open_writer(config: Config, workdir: Workdir, start: int) -> MetricWriter:
 class Evaluation(Hook):
     def __init__(self, program: Program, dataset: Dataset, writer: MetricWriter) -> None:
         self._config, self._dataset, self._writer = program.config, dataset, writer
+        self.split = dataset.split("validation")
         self.scorer = Scorer(program.model, program.config, program.mesh)
         self._generator = Generator(program.model, self._config.data.seq_len, program.mesh, chunk=1)
 
     def warm_up(self, params: Params) -> None:
         """Compiles what the loop will call, so that a fault shows before it."""
-        self.scorer.evaluate(params, self._dataset.splits["validation"], limit=1)
+        self.scorer.evaluate(params, self.split, limit=1)
         self._sample(params, min(self._config.train.sample_tokens, 2))
 
     def _sample(self, params: Params, count: int) -> str:
-        if not count:
+        if not count or self._dataset.task:  # A task's targets are not its next inputs.
             return ""
         sampling = Sampling(count, seed=self._config.seed)
         return "".join(self._generator.text(params, self._dataset.tokenizer, "", sampling))
 
     def score(self, step: int, params: Params) -> Row:
-        split, windows = self._dataset.splits["validation"], self._config.train.eval_windows
-        found = self.scorer.evaluate(params, split, limit=windows)
+        found = self.scorer.evaluate(params, self.split, limit=self._config.train.eval_windows)
         if not math.isfinite(found["loss"]):
             raise diverged(step)
-        return {f"eval/{key}": found[key] for key in ("loss", "perplexity", "bits_per_byte")}
+        by_corpus = {
+            f"loss/{name}": own["loss"] for name, own in found.get("by_corpus", {}).items()
+        }
+        row = {key: found[key] for key in _EVALUATED if key in found} | by_corpus
+        return {f"eval/{key}": value for key, value in row.items()}
 
     def needs_state(self, step: int) -> bool:
         return step % self._config.train.eval_every == 0 or step == self._config.train.steps

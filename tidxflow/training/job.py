@@ -55,13 +55,12 @@ def _on_first_host(function: Callable[[], Any]) -> Any:
 
 
 def _introduce(config: Config, mesh: Mesh, dataset: Dataset) -> None:
-    m, tokens = config.model, len(dataset.splits["train"].tokens)
-    log.info(
-        "Corpus: %s, %s training tokens (%s tokenizer)",
-        dataset.name,
-        f"{tokens:,}",
-        config.data.tokenizer,
-    )
+    m = config.model
+    if dataset.task:
+        log.info("Task: %s, of sizes up to %d", dataset.name, config.data.task_length)
+    else:
+        log.info("Corpus: %s (%s tokenizer)", dataset.name, config.data.tokenizer)
+    dataset.show()
     log.info(
         "Model: %s, width %d, depth %d, %s parameters",
         m.name,
@@ -117,7 +116,7 @@ def _train_from(
             return stack.enter_context(contextlib.closing(resource))
 
         writer = opened(hooks.open_writer(config, folder, start))
-        monitor = opened(Monitor(program, dataset.splits["train"].stats))
+        monitor = opened(Monitor(program, dataset.split("train").stats))
         evaluation = hooks.Evaluation(program, dataset, writer)
         monitor.warm_up(state.params)
         evaluation.warm_up(state.params)
@@ -129,10 +128,10 @@ def _train_from(
             *([opened(hooks.Profile(folder))] if profile else []),
             saving,
         ]
-        batches = TrainingBatches(dataset.splits["train"], config).stream(start, program.own_rows)
+        batches = TrainingBatches(dataset.split("train"), config).stream(start, program.own_rows)
         state = run_loop(program, state, start, opened(batches), monitor, around, saving.requests)
     log.info("Scoring the whole validation split.")
-    scores = evaluation.scorer.evaluate(state.params, dataset.splits["validation"])
+    scores = evaluation.scorer.evaluate(state.params, evaluation.split)
     info = _on_first_host(lambda: checkpoints.info(config.train.steps))
     summary = _summarise(program, scores, info["step_seconds"])
     _on_first_host(lambda: write_whole(folder.summary_file, to_json(summary, indent=2)))

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from ..data.batches import Batch
+from ..data import Batch
 from .hooks import Hook
 from .monitor import Dispatch, Monitor
 from .program import Program, Requests

@@ -140,7 +140,9 @@ class Monitor:
         row = {name.removeprefix("core/"): value for name, value in metrics.items()}
         if "core/loss" in metrics:
             row["extra_loss"] = metrics["core/loss"]
-        row |= {key: figures[key] for key in ("loss", "perplexity", "bits_per_byte")}
+        row |= {
+            key: figures[key] for key in ("loss", "perplexity", "bits_per_byte") if key in figures
+        }
         row["tokens_per_second"] = train.batch_size * self._config.data.seq_len / seconds
         row["flop_utilization"] = self._flops / seconds / self._peak
         row["weight_norm"] = weights["train/weight_norm"]

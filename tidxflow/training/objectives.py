@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..data.batches import Batch
+from ..data import Batch
 from ..inference.loss import target_log_probs
 from ..models import Context, LanguageModel
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ..config import Config, build_model, build_optimizer
-from ..data.batches import Batch
+from ..data import Batch
 from ..kernels.backends import platform
 from ..models import declared, parameters
 from ..optimizers import Optimizer
@@ -148,7 +148,8 @@ class Program:
         flags = jax.ShapeDtypeStruct(
             (self.mesh.size, len(Requests())), bool, sharding=self._request_sharding
         )
-        batches = Batch(rows(np.int32), rows(np.int32), rows(bool))  # type: ignore[arg-type]
+        packed = rows(np.int32) if self.config.data.pack else None
+        batches = Batch(rows(np.int32), rows(np.int32), rows(bool), packed)  # type: ignore[arg-type]
         jitted = jax.jit(
             self._dispatch, donate_argnums=0, out_shardings=(self.shardings, everywhere)
         )

@@ -10,7 +10,7 @@ from clu.metrics import Average
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from ..data.batches import Batch
+from ..data import Batch
 from ..models import Context, LanguageModel, Params, with_parameters
 from ..models.context import Shard
 from ..optimizers import Optimizer
@@ -95,7 +95,9 @@ class TrainStep:
             trainable: Params, part: jax.Array | int, rows: Batch
         ) -> tuple[jax.Array, dict[str, Average]]:
             model = with_parameters(self.model, params | trainable)
-            context = Context(dropout_key=jax.random.fold_in(key, part), shard=shard)
+            context = Context(
+                dropout_key=jax.random.fold_in(key, part), positions=rows.positions, shard=shard
+            )
             found = self.objective(model, rows, context)
             averages = {name: Average.from_model_output(x) for name, x in found.metrics.items()}
             averages["loss"] = Average.from_model_output(found.by_token, rows.scored)

@@ -9,7 +9,8 @@ from typing import Any
 from ..config import Config
 from ..config.rules import check_limit
 from ..config.schema import FIELDS
-from ..data import TOKENIZER_FILE, Dataset, Split, Tokenizer, prepare, read_tokenizer
+from ..data import TOKENIZER_FILE, AnySplit, Dataset, Split, Tokenizer, prepare, read_tokenizer
+from ..data.dataset import choose_split
 from ..errors import UserError
 from ..options import about
 from ..plugins import refuse_untrusted
@@ -40,7 +41,7 @@ class Workdir:
             raise UserError(f"{self.path} holds no run: it has no {RECORD_FILE}. Check --workdir.")
         return Record.read(self.path / RECORD_FILE)
 
-    def trusted_record(self, trust_code: bool, section: str = "") -> Record:
+    def trusted_record(self, trust_code: bool, section: str | tuple[str, ...] = "") -> Record:
         """For a caller that will import the code that the config names, in one section or all."""
         record = self.record()
         if not trust_code:
@@ -61,11 +62,17 @@ class Workdir:
         if -1 in (overrides.get("mesh.fsdp"), overrides.get("mesh.tensor")):
             overrides = {"mesh.data": 1} | overrides
         if "data.name" in overrides:
-            overrides = {"data.path": ""} | overrides
+            overrides = {"data.path": "", "data.mix": ""} | overrides
         return dataclasses.replace(config, given=frozenset(FIELDS)).updated(overrides)
 
     def tokenizer(self) -> Tokenizer:
-        return read_tokenizer(self.path / TOKENIZER_FILE)
+        tokenizer = read_tokenizer(self.path / TOKENIZER_FILE)
+        if tokenizer.fingerprint != self.record().corpus["tokenizer_fingerprint"]:
+            raise UserError(
+                f"{self.path / TOKENIZER_FILE} is not the tokenizer that config.json describes. "
+                "Restore the run's own."
+            )
+        return tokenizer
 
     def summary(self) -> dict[str, Any] | None:
         """None until the run has finished."""
@@ -83,17 +90,24 @@ class Workdir:
     def metrics(self) -> list[dict[str, Any]]:
         return list(read_rows(self.metrics_file))
 
-    def split(self, name: str) -> Split:
+    def split(self, name: str) -> AnySplit:
         record = self.record()
-        stats = record.corpus["splits"].get(name)
-        if stats is None:
-            raise UserError(f"{record.corpus['name']} has no {name} split.")
-        if (self.path / "tokens" / f"{name}.tokens").exists():
-            return Split.open(self.path / "tokens", name, stats)
+        if record.config.data.is_task:
+            return prepare(record.config.data).split(name)
+        return choose_split(name, record.corpus, lambda stored: self._tokens(record, stored))
+
+    def _tokens(self, record: Record, name: str) -> Split:
+        stats, folder = record.corpus["splits"][name], self.path / "tokens"
+        if (folder / f"{name}.tokens").exists():
+            try:
+                return Split.open(folder, name, stats)
+            except UserError as error:
+                raise UserError(f"{error} Delete {folder}, to read the corpus again.") from None
         split = prepare(record.config.data, self.tokenizer()).splits.get(name)
-        if split is None or split.stats != stats:
+        if split is None or not stats.items() <= split.stats.items():
             raise UserError(
-                f"The {name} split of {record.corpus['name']} has changed since the run."
+                f"The {name} split of {record.corpus['name']} has changed since the run, or "
+                "config.json was edited."
             )
         return split
 
@@ -153,7 +167,7 @@ class Workdir:
         if not step:  # An attempt that saved nothing may have had other data.
             (self.path / "tokens").rmtree(missing_ok=True)
         for name, split in dataset.splits.items():
-            if name != "train" and split.tokens.nbytes <= MOST_STORED_BYTES:
+            if not name.startswith("train") and split.tokens.nbytes <= MOST_STORED_BYTES:
                 for file, array in reversed(split.files(name).items()):
                     write_whole(self.path / "tokens" / file, array.tobytes())
         kept = [to_json(row) + "\n" for row in self.metrics() if row["step"] <= step]

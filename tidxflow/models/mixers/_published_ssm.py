@@ -52,6 +52,6 @@ class PublishedSSM(StateSpace):
         a = jnp.exp(weights["delta"] * weights["a"])
         if context.inspect:
             context.aux["decay"] = a
-        h, state = self.scan(a, weights["delta"] * linear(weights, "b", x), cache)
+        h, state = self.scan(a, weights["delta"] * linear(weights, "b", x), cache, context)
         y = linear(weights, "c", h.astype(x.dtype)) + weights["d"].astype(x.dtype) * x
         return y, None if cache is None else state

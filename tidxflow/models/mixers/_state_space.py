@@ -28,6 +28,7 @@ class StateSpace(Mixer):
         )
 
     config: Options
+    cuts_at_examples = True
     states_per_channel: ClassVar[int | None] = None  # Their usual number, if it has such.
 
     @classmethod

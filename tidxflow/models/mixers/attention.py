@@ -50,7 +50,7 @@ class Attention(Mixer):
         attention_bias: bool = option(False, "Biases in attention.")
 
     config: Options
-    applies_rotary = splits_by_head = True
+    applies_rotary = splits_by_head = cuts_at_examples = True
 
     @property
     def head_size(self) -> int:
@@ -82,14 +82,14 @@ class Attention(Mixer):
         self, weights: Weights, q: Heads, k: Heads, v: Heads, cache: Cache, context: Context
     ) -> tuple[Heads, Cache]:
         """`q` is already scaled."""
-        if cache is None and not context.inspect:
+        if cache is None and not context.inspect and context.positions is None:
             kernel = functools.partial(causal_attention, backend=self.config.backend)
             return per_device(kernel, ("bctd",) * 3, "bctd", q, k, v), None
         if cache is not None:
             k = lax.dynamic_update_slice_in_dim(cache.keys, k, context.start, 2)
             v = lax.dynamic_update_slice_in_dim(cache.values, v, context.start, 2)
             cache = KeysAndValues(k, v)
-        maps = attention_weights(q, k, context.start)
+        maps = attention_weights(q, k, context.start, context.positions)
         if context.inspect:
             context.aux["attention"] = maps
         return maps.astype(v.dtype) @ v, cache

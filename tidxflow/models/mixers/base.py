@@ -34,6 +34,7 @@ class Mixer(Part):
     config: Any
     applies_rotary: ClassVar[bool] = False
     splits_by_head: ClassVar[bool] = False  # So `mesh.tensor` must divide `model.heads`.
+    cuts_at_examples: ClassVar[bool] = False  # It heeds `context.positions`, as `data.pack` needs.
 
     def groups(self) -> dict[str, Group]:
         """Declares the tensors that `__call__` needs."""
@@ -66,8 +67,12 @@ class Mixer(Part):
         tensor = matrix(inputs, self.config.width, 0.5 / math.sqrt(2), last=True)
         return dataclasses.replace(tensor, is_update=True)
 
-    def scan(self, a: Numbers, b: Numbers, initial: Numbers | None) -> tuple[Numbers, Numbers]:
-        """`kernels.scan`, on each device's own rows and channels."""
+    def scan(
+        self, a: Numbers, b: Numbers, initial: Numbers | None, context: Context | None = None
+    ) -> tuple[Numbers, Numbers]:
+        """`kernels.scan`, on each device's own rows and channels. A new example forgets all."""
+        if context and (positions := context.positions) is not None:
+            a = jax.tree.map(lambda x: jnp.where(positions[..., None] == 0, 0, x), a)
         if initial is None:
             initial = jax.tree.map(lambda x: jnp.zeros(x[:, 0].shape), b)
         decay = "c" if jax.tree.leaves(a)[0].ndim == 1 else "btc"

@@ -13,6 +13,7 @@ class FNet(Mixer):
     """A Fourier transform over channels, then a sliding one over the past. It has no weights."""
 
     WINDOW_DECAY = 0.7
+    cuts_at_examples = True
 
     def groups(self) -> dict[str, Group]:
         return {}
@@ -26,7 +27,7 @@ class FNet(Mixer):
         decay = self.WINDOW_DECAY * np.exp(-1j * np.pi * channels / width)
         spectrum = tuple(x @ jnp.asarray(part, x.dtype) for part in (dft.real, dft.imag))
         (y, _), state = self.scan(
-            (jnp.asarray(decay.real), jnp.asarray(decay.imag)), spectrum, cache
+            (jnp.asarray(decay.real), jnp.asarray(decay.imag)), spectrum, cache, context
         )
         return y * (1 - self.WINDOW_DECAY), cache and state
 

@@ -28,6 +28,7 @@ class Linformer(Attention):
         max_positions: int
 
     config: Options
+    cuts_at_examples = False
 
     def groups(self) -> dict[str, Group]:
         table = Tensor((self.config.max_positions, self.config.features), _pooling)

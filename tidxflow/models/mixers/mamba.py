@@ -26,6 +26,7 @@ from .base import MIXERS
 
 _EXPANSION = 2
 _TAPS = 4
+_VAST = 2.0**40
 
 
 class MambaCache(NamedTuple):
@@ -63,20 +64,25 @@ class Mamba(PerChannelStates):
     ) -> tuple[Activations, Cache]:
         past, state = cache or (None, jnp.zeros((len(x), *weights["log_rate"].shape)))
         u, z = linears(weights, "uz", x)
-        u, past = causal_conv(weights["taps"], u, past, u.dtype)
+        u, past = causal_conv(weights["taps"], u, past, u.dtype, context)
         u = jax.nn.silu(u + weights["conv_shift"].astype(u.dtype))
         step = linear(weights, "step_up", linear(weights, "step_down", u))
         step = jax.nn.softplus(step + weights["base_step"])
         a = -jnp.exp(weights["log_rate"])
         if context.inspect:
             context.aux["decay"] = jnp.exp(step.mean((0, 1)) * a).ravel()
+        drive = u
+        if context.positions is not None:
+            # A vast step makes the decay zero, and an input as much smaller keeps Δ·u the same.
+            starts = context.positions[..., None] == 0
+            drive, step = jnp.where(starts, u * step / _VAST, u), jnp.where(starts, _VAST, step)
         y, state = per_device(
             functools.partial(selective_scan, backend=self.config.backend),
             ("btc", "btc", "nc", "btn", "btn", "bnc"),
             ("btc", "bnc"),
-            *(u, step, a, linear(weights, "b", u), linear(weights, "c", u), state),
+            *(drive, step, a, linear(weights, "b", u), linear(weights, "c", u), state),
         )
-        y = (y + weights["d"].astype(u.dtype) * u) * jax.nn.silu(z)
+        y = (y.astype(u.dtype) + weights["d"].astype(u.dtype) * u) * jax.nn.silu(z)
         return linear(weights, "out", y), cache and MambaCache(past, state)
 
     def init_cache(self, batch: int, length: int, dtype: jnp.dtype) -> Cache:

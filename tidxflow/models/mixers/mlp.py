@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...kernels.dense import gelu
 from ...options import option
 from ..context import Activations, Cache, Context
 from ..spec import BlockSpec
@@ -13,7 +14,7 @@ from ..tensors import Group, Weights, linear, matrix, with_biases
 from .base import MIXERS, Mixer, Product
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    "gelu": gelu,
     "gelu_tanh": jax.nn.gelu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
@@ -29,6 +30,7 @@ class MLP(Mixer):
         activation: str = option("gelu", "The MLP's activation.", tuple(ACTIVATIONS))
 
     config: Options
+    cuts_at_examples = True
 
     def groups(self) -> dict[str, Group]:
         width, biased = self.config.width, self.config.mlp_bias

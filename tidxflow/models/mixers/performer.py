@@ -33,6 +33,7 @@ class Performer(Attention):
         pass
 
     config: Options
+    cuts_at_examples = False
 
     def attend(
         self, weights: Weights, q: Heads, k: Heads, v: Heads, cache: Cache, context: Context

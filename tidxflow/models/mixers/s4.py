@@ -45,7 +45,7 @@ class _Diagonal(PerChannelStates):
         if context.inspect:
             context.aux["decay"] = jnp.abs(a).ravel()
         b = (u * ((a - 1) / pole)).reshape(*u.shape[:2], -1)
-        h, state = self.scan(_pair(a.ravel()), _pair(b), cache)
+        h, state = self.scan(_pair(a.ravel()), _pair(b), cache, context)
         return tuple(part.reshape(*u.shape[:2], *a.shape) for part in h), cache and state
 
     def init_cache(self, batch: int, length: int, dtype: jnp.dtype) -> Cache:

@@ -64,7 +64,7 @@ class SSM(StateSpace):
         a = jax.nn.sigmoid(-sum(selection, weights["base_rate"]))  # Equal to exp(-softplus(·)).
         if context.inspect:
             context.aux["decay"] = a.reshape(-1, a.shape[-1]).mean(0)
-        h, state = self.scan(a, (1 - a) * b, cache)
+        h, state = self.scan(a, (1 - a) * b, cache, context)
         y = linear(weights, "c", h.astype(x.dtype)) + weights["d"].astype(x.dtype) * x
         y = linear(weights, "out", y * jax.nn.silu(z))
         return y, None if cache is None else state

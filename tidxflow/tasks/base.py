@@ -1,0 +1,50 @@
+"""What every task is given and must provide."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..options import option
+from ..parts import Part, Registry
+
+UNSCORED = -1
+Example = tuple[Sequence[int] | np.ndarray, Sequence[int] | np.ndarray]
+
+
+class Task(Part):
+    """Makes examples of a given size. A subclass needs `vocabulary` and `example`."""
+
+    class Options(Part.Options):
+        task_length: int = option(
+            8, "The largest size of a generated task in training.", least=1, limit=100_000
+        )
+        task_curriculum: float = option(
+            0.0, "Share of the steps over which the largest size grows to that.", least=0, most=1
+        )
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    def vocabulary(self) -> Sequence[str]:
+        """A name, without spaces, for each token of the inputs and targets."""
+        raise NotImplementedError
+
+    def example(self, rng: np.random.Generator, size: int) -> Example:
+        """Returns input ids, and as many target ids.
+
+        A target belongs to the output at its own position, and -1 is not scored. All randomness
+        must come from `rng`.
+        """
+        raise NotImplementedError
+
+    def positions(self, size: int) -> int:
+        """The most tokens in an example. Override it if examples of one size differ in length."""
+        return len(self.example(np.random.default_rng(0), size)[0])
+
+    def sizes(self) -> Sequence[int]:
+        """Those of training, in rising order. Each batch draws one."""
+        return range(1, self.config.task_length + 1)
+
+
+TASKS = Registry(Task, __package__, "data.name={}")

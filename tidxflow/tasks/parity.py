@@ -1,0 +1,12 @@
+"""Parity (Fan et al. 2024)."""
+
+from .base import TASKS
+from .copy import Copy
+
+
+@TASKS.register
+class Parity(Copy):
+    """The sum of `size` bits, modulo 2, laid out as in `copy`."""
+
+    def answer(self, bits: list[int]) -> list[int]:
+        return [sum(bits) % 2]
