@@ -61,7 +61,7 @@ def show(name: str, top: list[float], bottom: list[float], factor: float = 1.0) 
 def against_the_first_release() -> None:
     for spec in ("tis", "tim", "transformer", "mamba", "node"):
         with step_at(FIRST_RELEASE, spec, {}) as old:
-            times = take_turns(61 if spec == "tis" else 11, now=BareStep(config(spec)), old=old)
+            times = take_turns(61 if spec == "tis" else 9, now=BareStep(config(spec)), old=old)
         show(f"{spec} over the same at {FIRST_RELEASE}", times["now"], times["old"])
 
 

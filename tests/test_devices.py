@@ -130,7 +130,13 @@ def test_the_step_lowers_for_gpu_and_tpu(triton, monkeypatch):
 
 
 def pretend_gpu(monkeypatch):
-    for module in ("models.segment", "models.spec", "kernels.dense", "optimizers.muon"):
+    for module in (
+        "models.segment",
+        "models.spec",
+        "kernels.dense",
+        "optimizers.muon",
+        "optimizers.optimizer",
+    ):
         monkeypatch.setattr(f"tidxflow.{module}.platform", lambda: "gpu")
 
 

@@ -1,6 +1,7 @@
 """Muon (Jordan et al. 2024): momentum whose singular values are all brought near 1.
 
-It computes what `optax.contrib.scale_by_muon` does and has its state, in fewer products.
+It computes what `optax.contrib.scale_by_muon` does and has its state, in fewer products or
+launches.
 """
 
 import collections
@@ -45,26 +46,30 @@ def orthogonalise(x: Matrices) -> Matrices:
     return x
 
 
-def _batch_shape(x: jax.Array) -> tuple[int, int]:
-    """Rows of zeros change nothing, and let a small matrix share the launches of a square one."""
-    rows, columns = sorted(x.shape[-2:])
-    return columns if platform() != "cpu" and columns <= _LAUNCH_BOUND else rows, columns
-
-
-def _orthogonalise_by_shape(tensors: list[jax.Array]) -> list[jax.Array]:
-    """Matrices of one shape, or of its transpose, go through each product together."""
+def _together(stacks: list[Matrices]) -> list[Matrices]:
+    """Matrices of one shape share each launch. Rows of zeros let a small one join square ones."""
     groups, results = collections.defaultdict(list), {}
-    for i, x in enumerate(tensors):
-        is_tall = x.shape[-2] > x.shape[-1]
-        stack = (x.mT if is_tall else x).reshape(-1, *sorted(x.shape[-2:]))  # A row for each layer.
-        groups[_batch_shape(x)].append((i, is_tall, stack))
+    for i, (_, rows, columns) in enumerate(x.shape for x in stacks):
+        groups[columns if columns <= _LAUNCH_BOUND else rows, columns].append(i)
     for (rows, _), members in groups.items():
-        done = orthogonalise(jnp.concatenate([pad_to(stack, 1, rows) for *_, stack in members]))
-        for i, is_tall, stack in members:
-            own, done = done[: len(stack), : stack.shape[1]], done[len(stack) :]
-            scale = 1.0 if is_tall else (stack.shape[2] / stack.shape[1]) ** 0.5
-            results[i] = scale * (own.mT if is_tall else own).reshape(tensors[i].shape)
-    return [results[i] for i in range(len(tensors))]
+        done = orthogonalise(jnp.concatenate([pad_to(stacks[i], 1, rows) for i in members]))
+        for i in members:
+            count, own_rows, _ = stacks[i].shape
+            results[i], done = done[:count, :own_rows], done[count:]
+    return [results[i] for i in range(len(stacks))]
+
+
+def _orthogonalise_all(tensors: list[jax.Array]) -> list[jax.Array]:
+    def turned(x: jax.Array, like: jax.Array) -> jax.Array:
+        return x.mT if like.shape[-2] > like.shape[-1] else x
+
+    stacks = [turned(x, x).reshape(-1, *sorted(x.shape[-2:])) for x in tensors]  # By layer.
+    # On a CPU, a batch of them all leaves the cache, and takes longer.
+    done = map(orthogonalise, stacks) if platform() == "cpu" else _together(stacks)
+    return [
+        max(1, x.shape[-1] / x.shape[-2]) ** 0.5 * turned(y, x).reshape(x.shape)
+        for x, y in zip(tensors, done, strict=True)
+    ]
 
 
 def scale_by_muon(beta: float) -> Transformation:
@@ -81,7 +86,7 @@ def scale_by_muon(beta: float) -> Transformation:
         mu = optax.tree.update_moment(grads, state.mu, beta, 1)
         old, new = beta / (1 - beta ** (count + 1)), (1 - beta) / (1 - beta**count)
         ahead, tree = jax.tree.flatten(jax.tree.map(lambda m, g: old * m + new * g, mu, grads))
-        return jax.tree.unflatten(tree, _orthogonalise_by_shape(ahead)), state._replace(
+        return jax.tree.unflatten(tree, _orthogonalise_all(ahead)), state._replace(
             count=count, mu=mu
         )
 

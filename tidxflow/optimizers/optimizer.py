@@ -9,6 +9,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from ..errors import UserError
+from ..kernels.backends import platform
 from ..models import Params, Tensor
 from ..parts import Choice
 from .base import Transformation, UpdateRule
@@ -42,8 +43,8 @@ class OptimizerSpec:
 
 
 def _join_small(tree: Params) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Params]]:
-    """The large tensors and one vector of all the small ones, and the way back."""
-    large = [name for name, x in tree.items() if x.size > _SMALL]
+    """The large tensors and one vector of the small ones, which saves launches; and the way back."""
+    large = [name for name, x in tree.items() if x.size > _SMALL or platform() == "cpu"]
     vector, split = ravel_pytree({name: x for name, x in tree.items() if name not in large})
 
     def undo(joined: list[jax.Array]) -> Params:
