@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.stats
 
 from tidxflow import process
 from tidxflow.kernels import scan, selective_scan
 from tidxflow.kernels.attention import causal_attention
 from tidxflow.kernels.backends import native_backend
-from tidxflow.kernels.dense import convolve, gelu, product, rotate_halves
+from tidxflow.kernels.dense import convolve, product, rotate_halves
 
 ON_CPU = jax.default_backend() == "cpu"  # Not so under `test_the_kernels_on_a_real_card`.
 BACKENDS = ["xla", "chunked", "interpret", "interpret_tpu"]
@@ -199,7 +198,6 @@ def test_the_dense_operations_equal_numpy(target, monkeypatch):
         z = (x[..., :3] + 1j * x[..., 3:]) * np.exp(1j * angles)
         return np.concatenate([z.real, z.imag], -1)
 
-    assert_matches(gelu, lambda x: x * scipy.stats.norm.cdf(x), (x,))
     assert_matches(product, np.matmul, (x, rng.normal(size=(6, 5))))
     assert_matches(lambda x: rotate_halves(x, jnp.cos(angles), jnp.sin(angles)), turned, (x,))
     for count in (1, 3, 9):

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from . import options
+from .aliases import Settings
 from .errors import UserError, unknown
 from .plugins import load_plugin
+
+PartConfig = Any  # A part's own `Options`; for a user's part with none, its whole config section.
 
 
 class Part:
@@ -23,17 +26,17 @@ class Part:
     default_precedence: ClassVar[int] = 0
 
     @classmethod
-    def config_defaults(cls, section: Any) -> dict[str, Any]:
+    def config_defaults(cls, section: Any) -> Settings:
         """Values for keys of its config section that the user leaves unset."""
         return {}
 
     @classmethod
-    def unused_options(cls, config: Any) -> dict[str, str]:
+    def unused_options(cls, config: PartConfig) -> dict[str, str]:
         """Maps each of its options that has no effect, given the others, to what it needs."""
         return {}
 
     @classmethod
-    def config_problems(cls, config: Any, setting: Any) -> Iterator[str]:
+    def config_problems(cls, config: PartConfig, setting: Any) -> Iterator[str]:
         """Reasons to refuse its options, alone or in `setting`: a block, or a task's size."""
         return iter(())
 

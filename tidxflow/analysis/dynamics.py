@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..aliases import JsonObject
 from ..inference.loss import target_log_probs
 from ..models import Context, LanguageModel, Params, parameters, with_parameters
 from .measures import cka, lipschitz, lyapunov
@@ -77,11 +78,11 @@ class Trajectory:
     def _recorded(self, name: str) -> list[np.ndarray]:
         return [np.asarray(x) for aux in self.aux for key, x in aux.items() if key.endswith(name)]
 
-    def attention(self) -> dict[str, Any]:
+    def attention(self) -> JsonObject:
         maps = self._recorded("/attention")
         return {"maps": np.stack(maps)[:, 0]} if maps else {}
 
-    def heads(self) -> dict[str, Any]:
+    def heads(self) -> JsonObject:
         """Each statistic is [step, head], a mean over queries."""
         if not (found := self._recorded("/attention")):
             return {}
@@ -94,29 +95,29 @@ class Trajectory:
         }
         return {name: values.mean((1, 3)) for name, values in per_query.items()}
 
-    def time_scales(self) -> dict[str, Any]:
+    def time_scales(self) -> JsonObject:
         decays = [
             np.clip(decay.astype(np.float64), 1e-30, 1 - 1e-7) for decay in self._recorded("/decay")
         ]
         return {"tokens": [-1 / np.log(decay) for decay in decays]} if decays else {}
 
-    def similarity(self) -> dict[str, Any]:
+    def similarity(self) -> JsonObject:
         flat = [np.asarray(x).reshape(-1, x.shape[-1]) for x in self.states]
         return {"cka": [[cka(x, y) for y in flat] for x in flat]}
 
-    def attribution(self) -> dict[str, Any]:
+    def attribution(self) -> JsonObject:
         """Gradient × embedding, for the log-probability of the last token."""
         last = np.arange(self.tokens.shape[1] - 1) == self.tokens.shape[1] - 2
         return {"attribution": (self._gradients(last)[0] * self.states[0]).sum(-1)[0]}
 
-    def sensitivity(self) -> dict[str, Any]:
+    def sensitivity(self) -> JsonObject:
         _, length, width = self.states[0].shape
         directions = np.zeros((min(width, _MOST_DIRECTIONS), length, width), np.float32)
         directions[:, -1] = np.eye(len(directions), width)
         exponents, by_token = lyapunov(self._pull_backs, directions)
         return {"exponents": exponents, "by_token": by_token}
 
-    def stability(self) -> dict[str, Any]:
+    def stability(self) -> JsonObject:
         estimate = self._per_step(lipschitz)
         gradients = self._gradients(np.full(1, 1 / (self.tokens.shape[1] - 1)))
         return {
@@ -124,7 +125,7 @@ class Trajectory:
             "gradient_norm": [jnp.linalg.norm(gradient) for gradient in gradients],
         }
 
-    def loss_surface(self) -> dict[str, Any]:
+    def loss_surface(self) -> JsonObject:
         """Along two random directions, each scaled to the norm of each tensor."""
         rng = np.random.default_rng(0)
 

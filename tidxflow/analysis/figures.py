@@ -3,12 +3,14 @@
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..aliases import JsonObject
 from ..pages import literal, panels
 
-Numbers = dict[str, Any]
+Numbers = JsonObject
 
 
 def _whole_ticks(*axes: Any) -> None:
@@ -16,7 +18,7 @@ def _whole_ticks(*axes: Any) -> None:
         axis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _token_bars(panel: Any, values: Any, tokens: list[str], label: str) -> None:
+def _token_bars(panel: Axes, values: Any, tokens: list[str], label: str) -> None:
     panel.bar(range(len(values)), values)
     names = [literal(repr(token)[1:-1].replace(" ", "␣")) for token in tokens[: len(values)]]
     panel.set_xticks(

@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import logging
-from typing import Any
 
 import numpy as np
 
+from ..aliases import JsonObject, Location
 from ..config import build_model
 from ..data import Generated, Mixture
 from ..data.windows import evaluation_windows, gather, spread
@@ -65,8 +65,8 @@ def _validation_rows(folder: Workdir, length: int) -> tuple[np.ndarray, np.ndarr
 
 
 def analyze(
-    workdir: Any, step: str = "latest", text: str | None = None, trust_code: bool = False
-) -> dict[str, Any]:
+    workdir: Location, step: str = "latest", text: str | None = None, trust_code: bool = False
+) -> JsonObject:
     folder, trained = Workdir(workdir), load(workdir, step, trust_code=trust_code)
     folder.trusted_record(trust_code, "data.")
     exact = trained.config.model.replace(backend="xla", dtype="float32", remat=False)

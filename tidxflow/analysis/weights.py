@@ -1,9 +1,8 @@
 """What the weights alone show, along t and through training."""
 
-from typing import Any
-
 import numpy as np
 
+from ..aliases import JsonObject
 from ..models import LanguageModel, declared, parameters, unroll
 from ..training.monitor import gate_values
 from .measures import product_spectrum
@@ -21,10 +20,10 @@ def _times(model: LanguageModel) -> np.ndarray:
     return np.arange(1, count + 1) / count
 
 
-def base_weights(model: LanguageModel) -> dict[str, Any]:
+def base_weights(model: LanguageModel) -> JsonObject:
     """A corner of each stored matrix; of the first layer's, where layers have their own."""
     params = parameters(model)
-    found: dict[str, Any] = {}
+    found: JsonObject = {}
     for name, tensor in declared(model).items():
         if tensor.role == "matrix" and name.startswith("core."):
             matrix = np.asarray(params[name]).reshape(-1, *tensor.shape[-2:])[0]
@@ -33,19 +32,19 @@ def base_weights(model: LanguageModel) -> dict[str, Any]:
     return found
 
 
-def gates(model: LanguageModel) -> dict[str, Any]:
+def gates(model: LanguageModel) -> JsonObject:
     values = gate_values(model, _times(model))
     return {"t": _times(model), "gates": values} if values else {}
 
 
-def weight_norms(metrics: list[dict[str, Any]]) -> dict[str, Any]:
+def weight_norms(metrics: list[JsonObject]) -> JsonObject:
     rows = [row for row in metrics if "eval/loss" in row]
     names = [name for name in (rows[-1] if rows else {}) if name.startswith("weight_norm/")]
     norms = {name.split("/")[1]: [row[name] for row in rows] for name in names}
     return {"step": [row["step"] for row in rows], "norms": norms} if norms else {}
 
 
-def spectra(model: LanguageModel) -> dict[str, Any]:
+def spectra(model: LanguageModel) -> JsonObject:
     """Eigenvalues as [t, heads, values], in real and imaginary parts."""
     found: dict[str, list[np.ndarray]] = {}
     sublayers = model.segments["core"].block.sublayers

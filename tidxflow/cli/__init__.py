@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from .. import process
+from ..aliases import JsonObject
 from ..errors import Interrupted, RunError, UserError
 from .flags import parse
 
@@ -35,7 +36,7 @@ def _lines(value: Any, indent: str = "") -> Iterator[str]:
             yield f"{indent}{key}: {_short(item)}"
 
 
-def _print_result(result: dict[str, Any]) -> None:
+def _print_result(result: JsonObject) -> None:
     if sys.stdout.isatty():
         print("\n".join(_lines(result)))
     else:  # Strict JSON has no NaN or Infinity.

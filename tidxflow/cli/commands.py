@@ -3,13 +3,13 @@
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from .. import process
+from ..aliases import JsonObject
 from ..config import Config, get_config, resolve
 from ..errors import UserError
 
-Result = dict[str, Any] | None
+Result = JsonObject | None
 
 
 def _config(args: Namespace) -> Config:
@@ -109,14 +109,14 @@ def prepare(args: Namespace) -> Result:
     about = dataset.describe()
     dataset.show()
 
-    def described(name: str) -> dict[str, Any]:
+    def described(name: str) -> JsonObject:
         sizes = {
             key: about["splits"][name][key]
-            for key in ("tokens", "bytes", "words", "examples", "lossless")
+            for key in ("tokens", "scored_tokens", "bytes", "words", "examples", "lossless")
         }
         return sizes | dataset.origins[name] | {"beginning": dataset.beginning(name)}
 
-    splits: dict[str, Any] = {name: described(name) for name in dataset.splits}
+    splits: JsonObject = {name: described(name) for name in dataset.splits}
     if dataset.mix:
         splits = {
             "by_corpus": {

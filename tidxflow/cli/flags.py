@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
+from ..aliases import JsonObject
 from ..errors import UserError, unknown
 
 _OVERRIDE = "--config."
@@ -27,7 +28,7 @@ def lengths(text: str) -> list[int]:
     return [positive_number(part) for part in text.split(",")]
 
 
-def _flag(doc: str, default: Any = None, **options: Any) -> dict[str, Any]:
+def _flag(doc: str, default: Any = None, **options: Any) -> JsonObject:
     default = False if "action" in options else default
     return {
         "help": doc + (f" (default: {default})" if default else ""),
@@ -44,7 +45,7 @@ _TRUST = _flag("import any code that a stored config names", action="store_true"
 _READS = {"workdir": _WORKDIR, "step": _STEP, "trust_code": _TRUST}
 _CONFIGURED = {"config": _CONFIG, "print_config": _PRINT_CONFIG}
 
-COMMANDS: dict[str, tuple[str, dict[str, Any]]] = {
+COMMANDS: dict[str, tuple[str, JsonObject]] = {
     "train": (
         "Train, or resume the run in the workdir (the default command).",
         _CONFIGURED
@@ -179,7 +180,7 @@ def _parser(command: str, named: bool) -> _Parser:
     return parser
 
 
-def _take_overrides(words: list[str]) -> tuple[dict[str, Any], list[str]]:
+def _take_overrides(words: list[str]) -> tuple[JsonObject, list[str]]:
     """Reads `--config.KEY=VALUE`, `--config.KEY VALUE`, and a bare `--config.FLAG` as true."""
     overrides, rest = {}, []
     while words:

@@ -1,10 +1,7 @@
 """The named models and presets, as plain settings. docs/models.md explains them."""
 
-from typing import Any
-
+from ..aliases import Settings
 from ..tasks import TASKS
-
-Settings = dict[str, Any]
 
 # What each named model is, whatever its recipe.
 MODELS: dict[str, Settings] = {

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from ..aliases import Settings
 from ..errors import UserError, unknown
 from ..models import MIXERS, RULES, SOURCES
 from ..optimizers import OPTIMIZERS
@@ -47,7 +48,7 @@ def make_config(model: str, presets: str = "") -> Any:
     return ConfigDict(nest(values))
 
 
-def _model_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
+def _model_defaults(chosen: Mapping[str, Any]) -> Settings:
     name, recipe = chosen.get("model.name", "tis"), chosen.get("model.recipe", "best")
     if name not in catalog.MODELS:
         raise unknown("model", name, catalog.MODELS)
@@ -74,7 +75,7 @@ def _model_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _optimizer_defaults(config: Config) -> dict[str, Any]:
+def _optimizer_defaults(config: Config) -> Settings:
     o = config.optimizer
     if ":" in o.name:
         return {"optimizer.learning_rate": _USERS_RATE}

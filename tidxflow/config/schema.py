@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from ..aliases import Settings
 from ..errors import UserError, unknown
 from ..kernels import BACKENDS
 from ..models import MIXERS, RULES, SOURCES
@@ -330,7 +331,7 @@ class Config:
     # The keys that the user chose, where that is known. Not a setting, and not stored.
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Settings:
         return {name: value for name, value in dataclasses.asdict(self).items() if name != "given"}
 
     def plugins(self, section: str | tuple[str, ...] = "") -> list[str]:
@@ -342,7 +343,7 @@ class Config:
             dict.fromkeys(value for value in values if ":" in value and value[:5] != "tfds:")
         )
 
-    def flat(self) -> dict[str, Any]:
+    def flat(self) -> Settings:
         return flatten(self.to_dict())
 
     def updated(self, values: Mapping[str, Any]) -> "Config":
@@ -375,7 +376,7 @@ def checked(name: str, value: Any) -> Any:
     return coerce(name, FIELDS[name], value)
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Settings:
     flat = {}
     for name, value in nested.items():
         if isinstance(value, Mapping) and prefix + name not in FIELDS:
@@ -385,8 +386,8 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
+def nest(flat: Mapping[str, Any]) -> Settings:
+    nested: Settings = {}
     for name, value in flat.items():
         section, _, leaf = name.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[leaf] = value

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..aliases import JsonObject
 from ..errors import UserError
 from ..tasks import Task
 from .examples import Generated
@@ -30,7 +31,7 @@ class Mixture:
     weights: dict[str, float]  # Shares of the rows, which sum to 1.
 
     @property
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> JsonObject:
         """Of a text that has each corpus's share of tokens."""
 
         def per_token(key: str) -> float:
@@ -45,7 +46,7 @@ AnySplit = Split | Mixture | Generated
 
 
 def choose_split(
-    name: str, corpus: dict[str, Any], open_split: Callable[[str], Split]
+    name: str, corpus: JsonObject, open_split: Callable[[str], Split]
 ) -> Split | Mixture:
     """`corpus` is a `Dataset.describe`. In a mixture, corpus i's splits are named `NAME.i`."""
     mix = corpus.get("mix") or {}
@@ -69,11 +70,11 @@ class Dataset:
     name: str
     tokenizer: Tokenizer
     splits: dict[str, Split]
-    origins: dict[str, dict[str, Any]] = field(default_factory=dict)
+    origins: dict[str, JsonObject] = field(default_factory=dict)
     mix: dict[str, float] = field(default_factory=dict)
     task: Task | None = None
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         """What a run records about its data."""
         stats = {name: split.stats for name, split in self.splits.items()}
         content: list[Any] = sorted((name, s["fingerprint"]) for name, s in stats.items())

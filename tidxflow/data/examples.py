@@ -4,11 +4,12 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from ..aliases import JsonObject
 from ..errors import UserError
 from ..tasks import UNSCORED, Task
 
@@ -35,7 +36,7 @@ class Generated:
     task: Task
     split: str
     size: int
-    stats: ClassVar[dict[str, Any]] = {}  # It has no bytes or words.
+    stats: ClassVar[JsonObject] = {}  # It has no bytes or words.
 
     def _batch(self, seeds: Sequence[Sequence[int]], size: int, length: int) -> Batch:
         rows = np.full((2, len(seeds), length), UNSCORED, np.int32)

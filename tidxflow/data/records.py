@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
+from ..aliases import JsonObject
 from ..config import DataConfig
 from ..errors import UserError
 from .fields import Record, choose_fields, clean, keep_repeats, value_of
@@ -23,7 +24,7 @@ class _Digits(str):
     """A JSON integer as it is written, of any length."""
 
 
-def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _as_object(pairs: list[tuple[str, Any]]) -> JsonObject:
     if len(record := dict(pairs)) == len(pairs):
         return record
     return dict(zip(keep_repeats(key for key, _ in pairs), (v for _, v in pairs), strict=True))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..aliases import JsonObject
 from ..errors import UserError
 
 
@@ -24,11 +25,11 @@ class Split:
 
     tokens: np.ndarray
     examples: np.ndarray | None
-    stats: dict[str, Any]
+    stats: JsonObject
     scored: np.ndarray | None = None
 
     @classmethod
-    def open(cls, folder: Any, name: str, stats: dict[str, Any]) -> "Split":
+    def open(cls, folder: Any, name: str, stats: JsonObject) -> "Split":
         def array(suffix: str, dtype: str, count: int) -> np.ndarray:
             path = folder / f"{name}.{suffix}"
             if not path.exists() or _size(path) != count * np.dtype(dtype).itemsize:
@@ -53,7 +54,7 @@ def _size(path: Any) -> int:
     return path.stat().st_size if isinstance(path, Path) else path.stat().length
 
 
-def checksum(folder: Any, name: str, stats: dict[str, Any]) -> str:
+def checksum(folder: Any, name: str, stats: JsonObject) -> str:
     """Of a split's files and of the figures that describe them."""
     figures = {key: value for key, value in stats.items() if key != "checksum"}
     found = hashlib.sha256(json.dumps(figures, sort_keys=True).encode())

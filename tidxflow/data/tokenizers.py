@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..aliases import JsonObject
 from ..errors import UserError, unknown
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -174,7 +175,7 @@ class HuggingFace(Tokenizer):
     kind = "huggingface"
     _END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", END_OF_LINE, "[EOS]", "[SEP]")
 
-    def __init__(self, definition: dict[str, Any]) -> None:
+    def __init__(self, definition: JsonObject) -> None:
         import tokenizers
 
         self.definition = definition | {"truncation": None, "padding": None}
@@ -218,7 +219,7 @@ def byte_level(model: Any) -> Any:
 
 def read_tokenizer(path: Any) -> Tokenizer:
     """Opens one of our tokenizer files, or one of Hugging Face's."""
-    kinds: dict[str, Any] = {c.kind: c for c in (Bytes, Characters, Words, Symbols, HuggingFace)}
+    kinds: JsonObject = {c.kind: c for c in (Bytes, Characters, Words, Symbols, HuggingFace)}
     try:
         stored = json.loads(path.read_bytes())
         return (

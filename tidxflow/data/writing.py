@@ -4,10 +4,11 @@ import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ..aliases import JsonObject
 from ..config import DataConfig
 from ..errors import UserError
 from .splits import checksum
@@ -64,7 +65,7 @@ def _encoded(
 
 def write_split(
     pieces: Iterable[Piece], tokenizer: Tokenizer, folder: Path, name: str, config: DataConfig
-) -> dict[str, Any]:
+) -> JsonObject:
     """Streams a split to `folder`, and returns its `Split.stats`."""
     dtype = np.min_scalar_type(tokenizer.vocab_size - 1).newbyteorder("<")
     counts = dict.fromkeys(("tokens", "examples", "scored_tokens", "bytes", "words"), 0)

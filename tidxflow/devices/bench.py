@@ -3,11 +3,11 @@
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from ..aliases import JsonObject
 from ..config import Config
 from ..data import Batch
 from ..errors import UserError
@@ -42,7 +42,7 @@ class BareStep:
         return jax.block_until_ready((self._state, outcome))[1]
 
 
-def _bench_step(config: Config, length: int, rate: float, repeats: int) -> dict[str, Any]:
+def _bench_step(config: Config, length: int, rate: float, repeats: int) -> JsonObject:
     """The batch shrinks as the length grows, so that a step has about as many tokens."""
     mesh = make_mesh(config)
     unit = batch_shards(mesh) * config.train.microbatches
@@ -66,10 +66,10 @@ def _bench_step(config: Config, length: int, rate: float, repeats: int) -> dict[
     }
 
 
-def bench(config: Config, lengths: Sequence[int], only: str | None, repeats: int) -> dict[str, Any]:
+def bench(config: Config, lengths: Sequence[int], only: str | None, repeats: int) -> JsonObject:
     check_backend(config.model.backend)
     rate, copy = matrix_rate(), copy_rate()
-    result: dict[str, Any] = {"device": jax.devices()[0].device_kind, "model": config.model.name}
+    result: JsonObject = {"device": jax.devices()[0].device_kind, "model": config.model.name}
     result |= {"matrix_flops_per_second": rate, "copy_bytes_per_second": copy}
     if only != "scan":
         result["step"] = [_bench_step(config, length, rate, repeats) for length in lengths]

@@ -6,11 +6,11 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
+from ..aliases import JsonObject
 from ..config import make_config, resolve
 from ..kernels import checks
 from ..kernels.attention import is_fused
@@ -19,7 +19,7 @@ from ..kernels.bench import median_seconds
 from ..training import job
 
 log = logging.getLogger(__name__)
-Finding = dict[str, Any]  # With "ok".
+Finding = JsonObject  # With "ok".
 
 
 def _check(name: str, run: Callable[[], Finding]) -> Finding:
@@ -87,7 +87,7 @@ def _findings(expect: str | None, only: str | None) -> Iterator[Finding]:
         yield _check("train, save and resume", _training)
 
 
-def doctor(expect: str | None = None, only: str | None = None) -> dict[str, Any]:
+def doctor(expect: str | None = None, only: str | None = None) -> JsonObject:
     found = list(_findings(expect, only))
     try:
         devices = [device.device_kind for device in jax.devices()]

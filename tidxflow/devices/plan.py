@@ -3,11 +3,11 @@
 import json
 import math
 import sys
-from typing import Any
 
 import jax
 from jax.experimental import topologies
 
+from ..aliases import JsonObject
 from ..config import Config
 from ..data import prepare
 from ..data.vocabulary import fixed_tokenizer
@@ -43,7 +43,7 @@ def assume_cudnn() -> None:
     fused_attention_stablehlo.check_cudnn_version = lambda: CUDNN_VERSION
 
 
-def compile_for(config: Config, name: str, count: int) -> dict[str, Any]:
+def compile_for(config: Config, name: str, count: int) -> JsonObject:
     kind, config = TARGETS[name], config.updated(inherited_settings(config))
     if config.model.backend.startswith("interpret"):
         raise UserError(f"model.backend={config.model.backend} is not for {name}; use auto.")

@@ -5,8 +5,8 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
-from typing import Any
 
+from ..aliases import JsonObject
 from ..config import Config
 from ..errors import RunError, UserError, unknown
 from ..process import child_environment
@@ -89,7 +89,7 @@ def parse_target(text: str) -> tuple[str, int]:
     return name, int(count or 1)
 
 
-def plan(config: Config, target: str) -> dict[str, Any]:
+def plan(config: Config, target: str) -> JsonObject:
     """Compiles in another process, since a compiler's error can abort it."""
     name, count = parse_target(target)
     kind = TARGETS[name]

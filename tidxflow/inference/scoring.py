@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from ..aliases import JsonObject
 from ..config import Config
 from ..data import AnySplit, Batch, Generated, Mixture
 from ..data.examples import HELD_OUT_EXAMPLES
@@ -26,7 +27,7 @@ def _exp(x: float) -> float:
     return math.exp(x) if x < 700 else math.inf
 
 
-def loss_figures(loss: float, stats: dict[str, Any]) -> dict[str, float]:
+def loss_figures(loss: float, stats: JsonObject) -> dict[str, float]:
     """From nats per token, by the split's own numbers of tokens, bytes and words, if any."""
     figures = {"loss": loss, "perplexity": _exp(loss)}
     if stats:
@@ -105,7 +106,7 @@ class Scorer:
 
     def evaluate(
         self, params: Params, split: AnySplit, stride: int = 0, limit: int = 0
-    ) -> dict[str, Any]:
+    ) -> JsonObject:
         """Scores a whole split, or `limit` evenly spread windows of each of its corpora."""
         if not 0 <= stride <= self.length:
             raise UserError(f"--stride must be from 1 to data.seq_len, {self.length}.")
@@ -133,7 +134,7 @@ class Scorer:
             raise UserError("The split has no token to score.")
         windows = spread(windows, limit) if limit else windows
         scores = self.windows(params, split.tokens, windows, split.scored)
-        result: dict[str, Any] = loss_figures(scores.loss, split.stats)
+        result: JsonObject = loss_figures(scores.loss, split.stats)
         result |= {"tokens": len(scores.rows), "comparable": split.stats["lossless"]}
         if split.examples is not None and not limit:
             result |= scores.accuracy(np.searchsorted(split.examples[:, 2], windows[:, 2]))

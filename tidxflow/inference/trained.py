@@ -5,12 +5,12 @@ import functools
 import hashlib
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
 
+from ..aliases import JsonObject, Location
 from ..config import Config, at_depth, build_model
 from ..config.rules import check, check_limit
 from ..data import Tokenizer
@@ -48,7 +48,7 @@ class TrainedModel:
     def _generator(self) -> Generator:
         return Generator(self.model, self.config.data.seq_len)
 
-    def score(self, text: str) -> dict[str, Any]:
+    def score(self, text: str) -> JsonObject:
         """Returns `tokens` (ids) and `logprobs` (nats), of which the first is None.
 
         Past the first window, every token has at least half a window of context.
@@ -86,9 +86,7 @@ class TrainedModel:
         return ids
 
 
-def _exported(
-    folder: Workdir, export: dict[str, Any], model: LanguageModel, step: str | int
-) -> Params:
+def _exported(folder: Workdir, export: JsonObject, model: LanguageModel, step: str | int) -> Params:
     if str(step) not in ("latest", str(export["step"])):
         raise UserError(f"This export holds only step {export['step']}.")
     path = folder.path / WEIGHTS_FILE
@@ -128,7 +126,11 @@ def local_config(record: Record, depth: int | None = None) -> Config:
 
 
 def load(
-    workdir: Any, step: str | int = "latest", *, depth: int | None = None, trust_code: bool = False
+    workdir: Location,
+    step: str | int = "latest",
+    *,
+    depth: int | None = None,
+    trust_code: bool = False,
 ) -> TrainedModel:
     """Opens a workdir or an export.
 

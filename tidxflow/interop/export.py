@@ -1,10 +1,9 @@
 """Writes a checkpoint as a folder to share: weights, config, tokenizer and a model card."""
 
-from typing import Any
-
 import jax
 from etils import epath
 
+from ..aliases import JsonObject, Location
 from ..errors import UserError
 from ..inference.scoring import Scorer
 from ..inference.trained import TrainedModel, load
@@ -18,7 +17,7 @@ from .formats.base import Files
 _UNFINISHED = ".tidxflow-unfinished"
 
 
-def _model_card(trained: TrainedModel, record: Record, result: dict[str, Any], usage: str) -> str:
+def _model_card(trained: TrainedModel, record: Record, result: JsonObject, usage: str) -> str:
     m = trained.config.model
     facts = {
         "Model": f"{m.name}: {' and '.join(m.mixers)}; sharing {m.sharing}; {m.step} steps",
@@ -57,14 +56,14 @@ def _write_folder(target: epath.Path, files: Files) -> None:
 
 
 def export(
-    workdir: Any,
-    output: Any,
+    workdir: Location,
+    output: Location,
     step: str = "latest",
     format: str = "tidxflow",
     quantize: str | None = None,
     prune: float = 0.0,
     trust_code: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     folder, target = Workdir(workdir), as_path(output)
     writer, compression = FORMATS.find(format), Compression(quantize, prune)
     record = folder.trusted_record(

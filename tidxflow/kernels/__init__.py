@@ -1,6 +1,6 @@
 """The linear scan, Mamba's fused scan and causal attention, on every back end.
 
-This package imports only jax, so it can be copied to any machine and timed there:
+This package imports only jax and jaxtyping, so it can be copied to any machine and timed there:
 `python -m tidxflow.kernels.bench`.
 """
 

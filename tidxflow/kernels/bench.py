@@ -1,4 +1,4 @@
-"""Times the scan, forward and backward. It needs only jax: `python -m tidxflow.kernels.bench`."""
+"""Times the scan, forward and backward. Run `python -m tidxflow.kernels.bench`."""
 
 import argparse
 import functools

@@ -1,7 +1,6 @@
 """A block's dense operations, with gradients in fewer passes and launches than autodiff's."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -109,18 +108,3 @@ rotate_halves.defvjp(
     lambda x, cos, sin: (_turn(x, cos, sin), (cos, sin)),
     lambda saved, d_y: (_turn(d_y, saved[0], -saved[1]), None, None),
 )
-
-
-@jax.custom_vjp
-def gelu(x: jax.Array) -> jax.Array:
-    """The exact one. Its backward pass keeps only x."""
-    return x * (0.5 + 0.5 * lax.erf(x * 0.5**0.5))
-
-
-def _gelu_backward(x: jax.Array, d_y: jax.Array) -> tuple[jax.Array]:
-    # From -x, or XLA would store the forward pass's erf and read it back.
-    density = jnp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
-    return (d_y * (0.5 - 0.5 * lax.erf(x * -(0.5**0.5)) + x * density),)
-
-
-gelu.defvjp(lambda x: (gelu(x), x), _gelu_backward)

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from .backends import pad_to
-from .recurrence import Parts, each, pad_time, step
+from .recurrence import Parts, Ref, each, pad_time, step
 
 _ROWS = 8  # Steps loaded together, so that their memory latencies overlap.
 _WARP = 32
@@ -54,10 +54,18 @@ def sweep(
     return each(lambda x: x[:, :length, :channels], out), each(lambda x: x[:, :channels], final)
 
 
-def _kernel(a: Any, b: Any, initial: Any, out: Any, final: Any, *, reverse: bool) -> None:
+def _kernel(
+    a: tuple[Ref, ...],
+    b: tuple[Ref, ...],
+    initial: tuple[Ref, ...],
+    out: tuple[Ref, ...],
+    final: tuple[Ref, ...],
+    *,
+    reverse: bool,
+) -> None:
     length = b[0].shape[0]
 
-    def load(refs: Any, t: Any) -> Parts:
+    def load(refs: tuple[Ref, ...], t: jax.Array | int) -> Parts:
         return tuple(ref[t if ref.shape[0] > 1 else 0, :] for ref in refs)
 
     def group(i: jax.Array, carry: Parts) -> Parts:

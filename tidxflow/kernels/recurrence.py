@@ -4,11 +4,13 @@ A number is a tuple of parts: (real,) or (real, imaginary). Pallas has no comple
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
 from .backends import pad_to
 
+Ref = Any  # A Pallas kernel's view of one block of an array.
 Parts = tuple[jax.Array, ...]
 # (a, b, carry, reverse) -> (one output per step, the final carry). `b` is [batch, time,
 # channels]. `a` is the same, or [batch, 1, channels] when it is constant in time.

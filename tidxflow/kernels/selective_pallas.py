@@ -13,7 +13,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from .backends import is_tpu, next_power_of_two, pad_to
+from .recurrence import Ref
 
+Row = tuple[pl.Slice | slice, slice]
 _CHUNK = 8  # States of this many steps fit in a GPU's registers.
 _TPU_SEGMENT = 512  # Steps whose inputs and gradients fit in VMEM together.
 
@@ -129,15 +131,15 @@ def _turn(vector: jax.Array) -> jax.Array:
     return jnp.where(diagonal, vector, 0.0).sum(vector.shape.index(n), keepdims=True)
 
 
-def _advance(h: jax.Array, t: Any, u: Any, delta: Any, rates: jax.Array, b: Any) -> jax.Array:
+def _advance(h: jax.Array, t: Row, u: Ref, delta: Ref, rates: jax.Array, b: Ref) -> jax.Array:
     return jnp.exp(delta[t] * rates) * h + _turn(b[t]) * (delta[t] * u[t])
 
 
-def _rows(chunk: jax.Array) -> list[Any]:
+def _rows(chunk: jax.Array) -> list[Row]:
     return [(pl.ds(chunk * _CHUNK + i, 1), slice(None)) for i in range(_CHUNK)]
 
 
-def _forward(*refs: Any) -> None:
+def _forward(*refs: Ref) -> None:
     u, delta, a, b, c, initial, y, final, starts = refs
     rates = a[...]
 
@@ -151,7 +153,7 @@ def _forward(*refs: Any) -> None:
     final[...] = lax.fori_loop(0, starts.shape[0], chunk, initial[...])
 
 
-def _backward(*refs: Any) -> None:
+def _backward(*refs: Ref) -> None:
     u, delta, a, b, c, starts, d_y, d_final, d_u, d_delta, d_a, d_b, d_c, d_initial = refs
     rates, chunks = a[...], starts.shape[0]
 

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from .backends import pad_to
-from .recurrence import Parts, each, pad_time, step
+from .recurrence import Parts, Ref, each, pad_time, step
 
 _TILE = (8, 128)  # One float32 vector register.
 _STEPS = 128  # Steps per block: 512 KiB for each array in VMEM.
@@ -60,13 +60,21 @@ def sweep(
     return each(unfold, out), each(lambda x: unfold(x)[:, 0], final)
 
 
-def _kernel(a: Any, b: Any, initial: Any, out: Any, final: Any, *, reverse: bool) -> None:
+def _kernel(
+    a: tuple[Ref, ...],
+    b: tuple[Ref, ...],
+    initial: tuple[Ref, ...],
+    out: tuple[Ref, ...],
+    final: tuple[Ref, ...],
+    *,
+    reverse: bool,
+) -> None:
     steps = b[0].shape[0]
 
-    def load(refs: Any, t: Any) -> Parts:
+    def load(refs: tuple[Ref, ...], t: jax.Array | int) -> Parts:
         return tuple(ref[t if ref.shape[0] > 1 else 0] for ref in refs)
 
-    def store(refs: Any, t: Any, values: Parts) -> None:
+    def store(refs: tuple[Ref, ...], t: jax.Array | int, values: Parts) -> None:
         for ref, value in zip(refs, values, strict=True):
             ref[t] = value
 

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 from flax import nnx
 
+from ..aliases import Tree
 from .tensors import Tensor
 
-Params = dict[str, Any]
+Params = dict[str, Tree]
 Model = TypeVar("Model", bound=nnx.Module)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from ..aliases import Tree
 from ..errors import UserError
 from ..kernels.backends import platform
 from ..sharding import splits_tensors
@@ -21,13 +22,13 @@ from .spec import SegmentSpec
 _MOST_UNROLLED = 6
 
 
-def _unstack(tree: Any, count: int) -> list[Any]:
+def _unstack(tree: Tree, count: int) -> list[Tree]:
     leaves, structure = jax.tree.flatten(tree)
     rows = [jnp.unstack(jnp.asarray(leaf)) for leaf in leaves]
     return [jax.tree.unflatten(structure, [row[i] for row in rows]) for i in range(count)]
 
 
-def _stack(trees: list[Any]) -> Any:
+def _stack(trees: list[Tree]) -> Tree:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 

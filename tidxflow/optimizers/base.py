@@ -4,8 +4,9 @@ from typing import Any, ClassVar, TypeAlias
 
 import optax
 
+from ..aliases import Settings
 from ..options import option
-from ..parts import Part, Registry
+from ..parts import Part, PartConfig, Registry
 
 Transformation: TypeAlias = optax.GradientTransformation
 
@@ -27,7 +28,7 @@ class UpdateRule(Part):
 
     learning_rate: ClassVar[float]
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PartConfig) -> None:
         self.config = config
 
     def for_matrices(self) -> Transformation:
@@ -37,7 +38,7 @@ class UpdateRule(Part):
         raise NotImplementedError
 
     @classmethod
-    def config_defaults(cls, section: Any) -> dict[str, Any]:
+    def config_defaults(cls, section: Any) -> Settings:
         return {"learning_rate": cls.learning_rate}
 
 
@@ -55,7 +56,7 @@ class DecayingRule(UpdateRule):
         return self.decayed(self.for_the_rest())
 
     @classmethod
-    def config_defaults(cls, section: Any) -> dict[str, Any]:
+    def config_defaults(cls, section: Any) -> Settings:
         return super().config_defaults(section) | {"weight_decay": 0.1}
 
 

@@ -42,23 +42,20 @@ class OptimizerSpec:
     adapters_only: bool
 
 
-def _join_small(tree: Params) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Params]]:
-    """The large tensors and one vector of the small ones, which saves launches; and the way back."""
-    large = [name for name, x in tree.items() if x.size > _SMALL or platform() == "cpu"]
-    vector, split = ravel_pytree({name: x for name, x in tree.items() if name not in large})
-
-    def undo(joined: list[jax.Array]) -> Params:
-        return split(joined[0]) | dict(zip(large, joined[1:], strict=True))
-
-    return [vector, *(tree[name] for name in large)], undo
+def _global_norm(tree: Params) -> jax.Array:
+    """On an accelerator, the small tensors are joined first, to save launches."""
+    small = {name: x for name, x in tree.items() if x.size <= _SMALL and platform() != "cpu"}
+    large = [x for name, x in tree.items() if name not in small]
+    return optax.tree.norm([ravel_pytree(small)[0], *large])
 
 
-def _clip(norm: float) -> Transformation:
+def _clip(most: float) -> Transformation:
+    """By one factor: `optax.clip_by_global_norm` divides each tensor, in a pass of its own."""
+
     def clip(grads: Params, _: Params) -> Params:
-        joined, undo = _join_small(grads)
-        return undo(optax.clip_by_global_norm(norm).update(joined, optax.EmptyState())[0])
+        return optax.tree.scale(most / jnp.maximum(_global_norm(grads), most), grads)
 
-    return optax.stateless(clip) if norm else optax.identity()
+    return optax.stateless(clip) if most else optax.identity()
 
 
 class Optimizer:
@@ -99,7 +96,7 @@ class Optimizer:
     ) -> tuple[Params, optax.OptState, dict[str, jax.Array]]:
         own, rate = self.trainable(params), peak_rate * self.spec.schedule(step)
         updates, state = self._chain(rate).update(grads, state, own)
-        metrics = {"gradient_norm": optax.tree.norm(_join_small(grads)[0]), "learning_rate": rate}
+        metrics = {"gradient_norm": _global_norm(grads), "learning_rate": rate}
         return params | optax.apply_updates(own, updates), state, metrics
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..aliases import Settings
 from ..config import Config, get_config, resolve
 from ..config.schema import checked
 from ..errors import UserError, unknown
@@ -18,7 +19,7 @@ _KEYS = ("variants", "seeds", "presets", "settings", "search", "cpu")
 class Variant:
     name: str
     spec: str  # As for --config.
-    settings: dict[str, Any]
+    settings: Settings
     group: str | None
     init_from: str | None  # Another variant, whose run of the same seed it starts from.
 
@@ -46,7 +47,7 @@ class Variant:
 @dataclass(frozen=True)
 class Study:
     spec: str
-    overrides: dict[str, Any]
+    overrides: Settings
     variants: dict[str, Variant]
     seeds: tuple[int, ...]
     search: tuple[float, ...]  # Factors on each variant's learning rate.
@@ -56,7 +57,7 @@ class Study:
         return min(set(range(len(self.seeds) + 1)) - set(self.seeds))
 
 
-def _variant(name: str, given: Any, study: dict[str, Any], overrides: dict[str, Any]) -> Variant:
+def _variant(name: str, given: Any, study: Settings, overrides: Settings) -> Variant:
     own = {"config": given} if isinstance(given, str) else dict(given)
     if "config" not in own:
         raise UserError(f'Variant {name!r} needs a "config", such as "tis" or "tim:small".')
@@ -70,7 +71,7 @@ def _variant(name: str, given: Any, study: dict[str, Any], overrides: dict[str, 
     return Variant(name, f"{file}:{study.get('presets', '')},{presets}", settings, group, init_from)
 
 
-def load_study(spec: str, overrides: dict[str, Any]) -> Study:
+def load_study(spec: str, overrides: Settings) -> Study:
     file, _, preset = spec.partition(":")
     if preset not in ("", "cpu"):
         raise unknown("study preset", preset, ["cpu"])

@@ -5,22 +5,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
+from ..aliases import JsonObject
 from ..pages import literal, panels
 
-Variants = list[dict[str, Any]]
+Variants = list[JsonObject]
 _OVERVIEW = ["losses", "curves", "parameters", "flops"]
 _LOSS = "validation loss (nats per token)"
 
 
-def _style(index: int) -> dict[str, Any]:
+def _style(index: int) -> JsonObject:
     return {"color": f"C{index % 10}", "marker": "osD^vP"[index // 10 % 6]}
 
 
-def _error(v: dict[str, Any]) -> float:
+def _error(v: JsonObject) -> float:
     return v["ci95"][1] - v["mean"] if v["ci95"] else 0.0
 
 
@@ -37,26 +39,26 @@ def _legend(figure: Figure, variants: Variants) -> None:
     )
 
 
-def _name_rows(panel: Any, variants: Variants) -> None:
+def _name_rows(panel: Axes, variants: Variants) -> None:
     panel.set_yticks(range(len(variants)), [literal(v["variant"]) for v in variants], fontsize=8)
     panel.set_ylim(len(variants) - 0.5, -0.9)
 
 
-def _floors(panel: Any, floors: dict[str, float]) -> None:
+def _floors(panel: Axes, floors: dict[str, float]) -> None:
     """The best count model, and any other in view. One far away would flatten the differences."""
     low, high = panel.get_xlim()
     span, best = high - low, min(floors.values())
     for n, loss in floors.items():
         if loss == best and not low - span < loss < high + span:
             x, side = (0, "left") if loss < low else (1, "right")
-            place = {"ha": side, "transform": panel.get_yaxis_transform()}
+            place: dict[str, Any] = {"ha": side, "transform": panel.get_yaxis_transform()}
             panel.text(x, -0.6, f" {n}-gram: {loss:.3f} ", fontsize=8, color="grey", **place)
         elif loss == best or (low < loss < high and loss - best > span / 8):
             panel.axvline(loss, color="grey", linestyle=":")
             panel.annotate(f" {n}-gram", (loss, -0.6), fontsize=8, color="grey")
 
 
-def _losses(panel: Any, variants: Variants) -> None:
+def _losses(panel: Axes, variants: Variants) -> None:
     for i, v in enumerate(variants):
         panel.plot(list(v["losses"].values()), [i] * v["n"], "|", color="grey")
         panel.errorbar(v["mean"], i, xerr=_error(v), **_style(i))
@@ -66,7 +68,7 @@ def _losses(panel: Any, variants: Variants) -> None:
     panel.set_xlabel(_LOSS)
 
 
-def _curves(panel: Any, variants: Variants) -> None:
+def _curves(panel: Axes, variants: Variants) -> None:
     for i, v in enumerate(variants):
         steps, means = (np.array([point[key] for point in v["curve"]]) for key in ("step", "mean"))
         errors = np.array([_error(point) for point in v["curve"]])
@@ -77,7 +79,7 @@ def _curves(panel: Any, variants: Variants) -> None:
     panel.set(xlabel="step", ylabel="loss on the validation subset")
 
 
-def _steps_to_loss(panel: Any, variants: Variants) -> None:
+def _steps_to_loss(panel: Axes, variants: Variants) -> None:
     target = max(min(point["mean"] for point in v["curve"]) for v in variants)
     for i, v in enumerate(variants):
         reached = next(point["step"] for point in v["curve"] if point["mean"] <= target)
@@ -87,7 +89,7 @@ def _steps_to_loss(panel: Any, variants: Variants) -> None:
 
 
 def _against(key: str, label: str) -> Callable[[Any, Variants], None]:
-    def draw(panel: Any, variants: Variants) -> None:
+    def draw(panel: Axes, variants: Variants) -> None:
         for i, v in enumerate(variants):
             panel.errorbar(v[key], v["mean"], _error(v), **_style(i))
         panel.set(xlabel=label, ylabel=_LOSS, xscale="log")
@@ -105,7 +107,7 @@ def _tidy_log_axis(axis: Any) -> None:
     axis.set_ticks([], minor=True)
 
 
-def _perplexity(panel: Any, variants: Variants) -> None:
+def _perplexity(panel: Axes, variants: Variants) -> None:
     for i, v in enumerate(variants):
         middle, factor = math.exp(min(v["mean"], 100)), math.exp(min(_error(v), 100))
         panel.errorbar(
@@ -119,7 +121,7 @@ def _perplexity(panel: Any, variants: Variants) -> None:
     _tidy_log_axis(panel.yaxis)
 
 
-def _frontier(panel: Any, variants: Variants) -> None:
+def _frontier(panel: Axes, variants: Variants) -> None:
     _against("step_ms", "step time (ms)")(panel, variants)
     times, losses = zip(*sorted((v["step_ms"], v["mean"]) for v in variants), strict=True)
     panel.step(
@@ -127,7 +129,7 @@ def _frontier(panel: Any, variants: Variants) -> None:
     )
 
 
-def _scaling(panel: Any, variants: Variants) -> None:
+def _scaling(panel: Axes, variants: Variants) -> None:
     _against("parameters", "parameters")(panel, variants)
     for model in {v["model"] for v in variants}:
         points = sorted((v["parameters"], v["mean"]) for v in variants if v["model"] == model)

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from ..aliases import JsonObject, Location
 from ..errors import UserError
 from ..pages import Section, page, save_figure
 from ..workdir.storage import as_path, to_json, write_whole
@@ -18,7 +19,7 @@ _APART = (
 )
 
 
-def _write_setting(table: dict[str, Any], output: Any, suffix: str) -> tuple[list[Section], str]:
+def _write_setting(table: JsonObject, output: Any, suffix: str) -> tuple[list[Section], str]:
     """Writes one setting's files. Returns its sections, and the same as Markdown."""
     setting = f"{table['corpus'] or 'Unnamed corpus'}, {table['tokenizer'] or 'unnamed'} tokenizer"
     sections, markdown = [], ""
@@ -38,7 +39,7 @@ def _write_setting(table: dict[str, Any], output: Any, suffix: str) -> tuple[lis
     return sections, markdown
 
 
-def report(workdir: Any) -> dict[str, Any]:
+def report(workdir: Location) -> JsonObject:
     root = as_path(workdir)
     rows = read_runs(root / RUNS_FILE) or (gather_runs(root) if root.is_dir() else [])
     if not rows:

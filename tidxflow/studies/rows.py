@@ -7,6 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from ..aliases import JsonObject
 from ..config.schema import FIELDS
 from ..errors import UserError
 from ..options import about
@@ -17,7 +18,7 @@ from .floors import floors
 
 log = logging.getLogger(__name__)
 RUNS_FILE, SEARCH_FILE = "runs.jsonl", "search.jsonl"
-Row = dict[str, Any]
+Row = JsonObject
 _FROM_SUMMARY = (
     "loss",
     "perplexity",

@@ -12,10 +12,10 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
+from ..aliases import JsonObject, Location
 from ..data import prepare
 from ..errors import RunError, UserError
 from ..process import child_environment, uses_tpu
@@ -141,14 +141,14 @@ def _score_test(tasks: list[Task]) -> None:
 
 def run_study(
     study: Study,
-    workdir: Any,
+    workdir: Location,
     *,
     dry_run: bool = False,
     jobs: int = 1,
     slurm: bool = False,
     task: int | None = None,
     test: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     if is_remote(workdir):
         raise UserError("A study needs a folder on a file system, not object storage.")
     if slurm + (task is not None) + (jobs > 1) > 1:

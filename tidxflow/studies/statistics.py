@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from ..aliases import JsonObject
 from .rows import Row
 
 ALPHA = 0.05
@@ -16,7 +17,7 @@ _UNSOUND = ("failed", "diverged", "unfinished")
 _MEASURES = ("parameters", "flops", "memory_bytes", "step_ms", "bits_per_byte")
 
 
-def summarise(values: Sequence[float]) -> dict[str, Any]:
+def summarise(values: Sequence[float]) -> JsonObject:
     """The mean, the sample standard deviation and the 95% t-interval of the mean."""
     n = len(values)
     mean = float(np.mean(values)) if n else None
@@ -38,10 +39,10 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return np.minimum(adjusted, 1.0)[np.argsort(order)].tolist()
 
 
-def compare(a: dict[int, float], b: dict[int, float]) -> dict[str, Any]:
+def compare(a: dict[int, float], b: dict[int, float]) -> JsonObject:
     """Tests a - b: paired if the seeds are the same, and by Welch's test if not."""
     x, y = (np.array([losses[seed] for seed in sorted(losses)]) for losses in (a, b))
-    result: dict[str, Any] = {"difference": float(x.mean() - y.mean()), "test": None, "p": None}
+    result: JsonObject = {"difference": float(x.mean() - y.mean()), "test": None, "p": None}
     if min(len(x), len(y)) < 2:
         return result | {"note": "needs two seeds of each"}
     paired = a.keys() == b.keys()
@@ -74,7 +75,7 @@ def _is_sound(row: Row) -> bool:
     )
 
 
-def _variant(name: str, rows: list[Row]) -> dict[str, Any]:
+def _variant(name: str, rows: list[Row]) -> JsonObject:
     sound = [row for row in rows if _is_sound(row)]
     result = {"variant": name, "group": rows[0].get("group"), "model": rows[0].get("model")}
     result |= summarise([row["loss"] for row in sound])
@@ -97,7 +98,7 @@ def _variant(name: str, rows: list[Row]) -> dict[str, Any]:
     return result
 
 
-def _comparisons(variants: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _comparisons(variants: list[JsonObject]) -> list[JsonObject]:
     """Variants of different groups are not compared; one with no group meets all."""
     found = [
         {"a": a["variant"], "b": b["variant"]} | compare(a["losses"], b["losses"])
@@ -117,7 +118,7 @@ def _setting(row: Row) -> tuple[Any, ...]:
     return tuple(row.get(f"{key}_fingerprint") or row.get(key) for key in ("corpus", "tokenizer"))
 
 
-def analyse(rows: list[Row]) -> list[dict[str, Any]]:
+def analyse(rows: list[Row]) -> list[JsonObject]:
     """One table for each corpus and tokenizer: per-token losses mean nothing across them."""
     known = [row for row in rows if any(_setting(row))] or rows
     tables: dict[Any, dict[str, list[Row]]] = {}

@@ -4,8 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Sequence
-from typing import Any
 
+from ..aliases import JsonObject
 from ..pages import Section
 from .statistics import ALPHA
 
@@ -23,12 +23,12 @@ def interval(bounds: Sequence[float] | None) -> str:
     return f"{bounds[0]:.3f} to {bounds[1]:.3f}" if bounds else "n/a"
 
 
-def seeds(variant: dict[str, Any]) -> str:
+def seeds(variant: JsonObject) -> str:
     failed = len(variant["failed"])
     return f"{variant['n']} ({failed} failed)" if failed else str(variant["n"])
 
 
-def _floor_beaten(variant: dict[str, Any]) -> str:
+def _floor_beaten(variant: JsonObject) -> str:
     if not (variant["floors"] and variant["n"]):
         return "n/a"
     beaten = [(loss, n) for n, loss in variant["floors"].items() if variant["mean"] < loss]
@@ -41,7 +41,7 @@ def _floor_beaten(variant: dict[str, Any]) -> str:
     )
 
 
-def results(table: dict[str, Any]) -> Section:
+def results(table: JsonObject) -> Section:
     tested = any(v["test_loss"]["n"] for v in table["variants"])
     rows = [
         [
@@ -71,7 +71,7 @@ def results(table: dict[str, Any]) -> Section:
     return Section("Results", text, rows)
 
 
-def floors(table: dict[str, Any]) -> Section:
+def floors(table: JsonObject) -> Section:
     users: dict[tuple[str, ...], list[str]] = {}
     for v in table["variants"]:
         if v["floors"]:
@@ -85,7 +85,7 @@ def floors(table: dict[str, Any]) -> Section:
     return Section("Floors", text, rows and [["For", *(f"{n}-gram" for n in range(2, 7))], *rows])
 
 
-def comparisons(table: dict[str, Any]) -> Section:
+def comparisons(table: JsonObject) -> Section:
     rows = [
         [
             *(
@@ -123,7 +123,7 @@ def comparisons(table: dict[str, Any]) -> Section:
     return Section("Comparisons", text, rows and [header, *rows])
 
 
-def failures(table: dict[str, Any]) -> Section:
+def failures(table: JsonObject) -> Section:
     rows = [
         [v["variant"], *(str(x if x is not None else "") for x in run.values())]
         for v in table["variants"]
@@ -164,7 +164,7 @@ def to_latex(table: Table) -> str:
     return "\n".join([*start, *lines[1:], r"\bottomrule", r"\end{tabular}", ""])
 
 
-def to_csv(records: list[dict[str, Any]]) -> str:
+def to_csv(records: list[JsonObject]) -> str:
     """Full precision. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     rows = []
     for record in records:

@@ -1,15 +1,14 @@
 """A study's runs: which there are, which are done, and how one is started and recorded."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from ..aliases import Settings
 from ..config import Config
 from ..config.schema import FIELDS, REVISED, checked
 from ..errors import UserError
@@ -31,6 +30,7 @@ class Task:
     variant: Variant
     seed: int
     factor: float | None = None
+    has_old_defaults: bool = False  # Its study began before a default was revised.
 
     def __str__(self) -> str:
         return f"{self.variant.name}, " + (
@@ -52,9 +52,18 @@ class Task:
     def table(self) -> Path:
         return self.root / (SEARCH_FILE if self.factor else RUNS_FILE)
 
-    def _fingerprint(self, more: dict[str, Any]) -> str:
+    @property
+    def kept_defaults(self) -> Settings:
+        keys = (
+            key for key in REVISED if self.has_old_defaults and key not in self.variant.settings
+        )
+        return {key: FIELDS[key].default for key in keys}
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with any setting that the result depends on. New keys at their default do not."""
         source = {"train.init_from": self.variant.init_from} if self.variant.init_from else {}
-        flat, blank = self.variant.config(source | more).flat(), Config().flat()
+        flat, blank = self.variant.config(source | self.kept_defaults).flat(), Config().flat()
         kept = ("data.", "train.steps", "train.init_from")
         decisive = {k for k in flat if k.startswith(kept) or not about(FIELDS[k]).may_change}
         content = [
@@ -62,25 +71,6 @@ class Task:
             [] if self.factor else self.study.search,
         ]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
-
-    @functools.cached_property
-    def kept_defaults(self) -> dict[str, Any]:
-        """A variant that began before a default was revised goes on as it began."""
-        old = {key: FIELDS[key].default for key in REVISED if key not in self.variant.settings}
-        if self._fingerprint(old) == self._fingerprint({}):
-            return {}
-        for factor in (None, *self.study.search[:1]):
-            task = dataclasses.replace(self, factor=factor)
-            if task._fingerprint(old) in {
-                r.get("config_fingerprint") for r in read_runs(task.table)
-            }:
-                return old
-        return {}
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes with any setting that the result depends on. New keys at their default do not."""
-        return self._fingerprint(self.kept_defaults)
 
     def row(self) -> Row | None:
         key = (self.variant.name, self.seed, self.factor)
@@ -126,7 +116,7 @@ class Task:
         return best["learning_rate"]
 
     def command(self) -> list[str]:
-        settings: dict[str, Any] = self.variant.settings | self.kept_defaults | {"seed": self.seed}
+        settings: Settings = self.variant.settings | self.kept_defaults | {"seed": self.seed}
         if self.study.search:
             settings["optimizer.learning_rate"] = self._learning_rate()
         if self.variant.init_from:
@@ -160,4 +150,17 @@ def list_tasks(study: Study, root: Path) -> list[Task]:
         Task(study, root, v, study.search_seed, factor) for v in variants for factor in study.search
     ]
     tasks += [Task(study, root, v, seed) for seed in study.seeds for v in variants]
+    firsts = [task for task in tasks if task.seed == study.seeds[0] or task.factor]
+    stored = {
+        row.get("config_fingerprint")
+        for name in (RUNS_FILE, SEARCH_FILE)
+        for row in read_runs(root / name)
+    }
+    # All its variants must go on alike, or they could not be compared.
+    is_old = any(
+        task.fingerprint not in stored
+        and dataclasses.replace(task, has_old_defaults=True).fingerprint in stored
+        for task in firsts
+    )
+    tasks = [dataclasses.replace(task, has_old_defaults=is_old) for task in tasks]
     return sorted(tasks, key=lambda task: task.phase)

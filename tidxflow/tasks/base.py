@@ -1,12 +1,11 @@
 """What every task is given and must provide."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ..options import option
-from ..parts import Part, Registry
+from ..parts import Part, PartConfig, Registry
 
 UNSCORED = -1
 Example = tuple[Sequence[int] | np.ndarray, Sequence[int] | np.ndarray]
@@ -23,7 +22,7 @@ class Task(Part):
             0.0, "Share of the steps over which the largest size grows to that.", least=0, most=1
         )
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PartConfig) -> None:
         self.config = config
 
     def vocabulary(self) -> Sequence[str]:

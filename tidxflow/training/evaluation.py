@@ -5,10 +5,10 @@ import dataclasses
 import json
 import logging
 import time
-from typing import Any
 
 from etils import epath
 
+from ..aliases import JsonObject, Location, Settings
 from ..config import Config, at_length, build_model, build_task, resolve
 from ..config.rules import check_limit
 from ..config.schema import checked
@@ -31,7 +31,7 @@ _FROM_THE_RUN = ("data.tokenizer", "data.vocab_size", "data.pack")
 
 
 def _choose_split(
-    folder: Workdir, config: Config, name: str, data: dict[str, Any]
+    folder: Workdir, config: Config, name: str, data: Settings
 ) -> tuple[AnySplit, Config]:
     """The run's own split, or as `data.*` keys change it; and the config for scoring it."""
     data = {key: checked(key, value) for key, value in data.items()}
@@ -66,14 +66,14 @@ def _choose_split(
 
 
 def evaluate(
-    workdir: Any,
+    workdir: Location,
     step: str = "latest",
     split: str = "validation",
     stride: int = 0,
     depth: int | None = None,
-    data: dict[str, Any] | None = None,
+    data: Settings | None = None,
     trust_code: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     folder = Workdir(workdir)
     folder.trusted_record(trust_code, ("model.", "data."))
     trained = load(workdir, step, depth=depth, trust_code=trust_code)
@@ -91,7 +91,7 @@ def _wait_for_run(folder: Workdir) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _continued_step(output: epath.Path, settings: dict[str, Any], kept: list[int]) -> int:
+def _continued_step(output: epath.Path, settings: Settings, kept: list[int]) -> int:
     """The step after which to score. TensorBoard drops what it has of later steps."""
     try:
         earlier = json.loads((output / _PROGRESS_FILE).read_bytes())
@@ -103,13 +103,13 @@ def _continued_step(output: epath.Path, settings: dict[str, Any], kept: list[int
 
 
 def watch(
-    workdir: Any,
+    workdir: Location,
     split: str = "validation",
     stride: int = 0,
     depth: int | None = None,
-    data: dict[str, Any] | None = None,
+    data: Settings | None = None,
     trust_code: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Scores each checkpoint that is still kept when its turn comes, until the trainer is gone."""
     folder = Workdir(workdir)
     _wait_for_run(folder)

@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from ..aliases import JsonObject, Location
 from ..config import Config, build_model, resolve
 from ..config.rules import check
 from ..config.schema import REVISED
@@ -78,7 +79,7 @@ def _introduce(config: Config, mesh: Mesh, dataset: Dataset) -> None:
         )
 
 
-def _summarise(program: Program, scores: dict[str, Any], step_seconds: float) -> dict[str, Any]:
+def _summarise(program: Program, scores: JsonObject, step_seconds: float) -> JsonObject:
     config = program.config
     batch, length = config.train.batch_size, config.data.seq_len
     return {
@@ -101,7 +102,7 @@ def _train_from(
     starting: Callable[[], Any],
     callbacks: Sequence[hooks.Callback],
     profile: bool,
-) -> dict[str, Any]:
+) -> JsonObject:
     config, checkpoints = program.config, folder.checkpoints
     if start:
         log.info("Resuming from step %d.", start)
@@ -140,7 +141,7 @@ def _train_from(
 
 def _settle(
     config: Config, folder: Workdir, trust_code: bool
-) -> tuple[Config, dict[str, Any], Tokenizer | None]:
+) -> tuple[Config, JsonObject, Tokenizer | None]:
     """Adds what the run that is resumed, or `train.init_from`, decides; and any such tokenizer."""
     stored = folder.record() if folder.has_record() else None
     if not (stored and folder.checkpoints.steps()):
@@ -157,12 +158,12 @@ def _settle(
 
 def train(
     config: Any,
-    workdir: Any,
+    workdir: Location,
     *,
     profile: bool = False,
     callbacks: Sequence[hooks.Callback] = (),
     trust_code: bool = False,
-) -> dict[str, Any]:
+) -> JsonObject:
     """Trains, or resumes the run that `workdir` holds, and returns its summary.
 
     Args:
@@ -201,7 +202,7 @@ def train(
 
     with contextlib.ExitStack() as held:
 
-        def begin() -> tuple[int, dict[str, Any] | None]:
+        def begin() -> tuple[int, JsonObject | None]:
             held.enter_context(lock(folder.path))
             return folder.begin(record, dataset), folder.summary()
 

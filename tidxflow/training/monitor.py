@@ -6,12 +6,13 @@ import math
 import statistics
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..aliases import JsonObject
 from ..errors import DivergedError
 from ..hardware import peak_flops
 from ..inference.scoring import loss_figures
@@ -84,7 +85,7 @@ class Report:
 
 
 class Monitor:
-    def __init__(self, program: Program, stats: dict[str, Any]) -> None:
+    def __init__(self, program: Program, stats: JsonObject) -> None:
         """`stats` are those of the training split."""
         config, model = program.config, program.model
         self._config, self._stats = config, stats

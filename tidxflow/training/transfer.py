@@ -4,11 +4,11 @@ import dataclasses
 import logging
 import shlex
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
+from ..aliases import Settings
 from ..config import Config, ModelConfig, at_depth, at_length
 from ..config.schema import FIELDS
 from ..data import Tokenizer
@@ -22,7 +22,7 @@ from ..workdir import Workdir
 log = logging.getLogger(__name__)
 
 
-def _architecture(model: ModelConfig) -> dict[str, Any]:
+def _architecture(model: ModelConfig) -> Settings:
     values = {
         f"model.{field.name}": getattr(model, field.name) for field in dataclasses.fields(model)
     }
@@ -30,7 +30,7 @@ def _architecture(model: ModelConfig) -> dict[str, Any]:
     return {k: values[k] for k, a in declarations.items() if a.inherited and not a.may_change}
 
 
-def inherited_settings(config: Config, trust_code: bool = False) -> dict[str, Any]:
+def inherited_settings(config: Config, trust_code: bool = False) -> Settings:
     """The keys that the source decides. A workdir's other model keys must match already."""
     source = config.train.init_from
     if not source:

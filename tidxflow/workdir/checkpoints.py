@@ -15,6 +15,7 @@ import jax
 import orbax.checkpoint.experimental.v1 as ocp
 from etils import epath
 
+from ..aliases import JsonObject, Tree
 from ..errors import RunError, UserError
 from .storage import is_remote, to_json, write_whole
 
@@ -39,13 +40,13 @@ def _checksum(path: epath.Path, sync: bool = False) -> str:
     return checksum.hexdigest()
 
 
-def _seal(content: dict[str, Any]) -> str:
+def _seal(content: JsonObject) -> str:
     """The manifest's text, with a checksum of itself."""
     checksum = hashlib.sha256(to_json(content).encode()).hexdigest()
     return to_json(content | {"checksum": checksum}, indent=1)
 
 
-def _named(tree: Any) -> dict[str, Any]:
+def _named(tree: Tree) -> JsonObject:
     """Leaves by dotted path, less the wrappers that Optax's chain and partition add."""
     paths = jax.tree.leaves_with_path(tree)
     names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths)
@@ -64,14 +65,14 @@ class Checkpoints:
         whole = (p for p in paths if not is_remote(p) or (p / MANIFEST).exists())
         return sorted(int(p.name) for p in whole if p.name.isdecimal())
 
-    def _manifest(self, step: int) -> dict[str, Any] | None:
+    def _manifest(self, step: int) -> JsonObject | None:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             text = (self.folder / str(step) / MANIFEST).read_text()
             content = {key: value for key, value in json.loads(text).items() if key != "checksum"}
             return content if _seal(content) == text else None
         return None
 
-    def info(self, step: int) -> dict[str, Any]:
+    def info(self, step: int) -> JsonObject:
         return (self._manifest(step) or {}).get("info", {})
 
     def best(self) -> int | None:
@@ -111,7 +112,7 @@ class Checkpoints:
                 path.rmtree()
         return steps[-1] if steps else 0
 
-    def restore(self, step: int, **abstract: Any) -> dict[str, Any]:
+    def restore(self, step: int, **abstract: Any) -> JsonObject:
         """Reads the parts that `abstract` names, with the shapes and shardings that it gives."""
         wanted = {part: _named(tree) for part, tree in abstract.items()}
         stored = ocp.checkpointables_metadata(self.folder / str(step)).metadata
@@ -128,7 +129,7 @@ class Checkpoints:
             for part, tree in abstract.items()
         }
 
-    def save(self, step: int, parts: dict[str, Any], info: dict[str, Any], keep: int) -> None:
+    def save(self, step: int, parts: JsonObject, info: JsonObject, keep: int) -> None:
         """Copies the arrays to the host and returns; they are written in the background."""
         self.wait()
         final = self.folder / str(step)
@@ -168,7 +169,7 @@ class Checkpoints:
                 "Earlier checkpoints are sound. Mend the cause, and run the same command to resume."
             ) from error
 
-    def _commit(self, staging: epath.Path, final: epath.Path, info: dict[str, Any]) -> None:
+    def _commit(self, staging: epath.Path, final: epath.Path, info: JsonObject) -> None:
         files = {str(p.relative_to(staging)): _checksum(p, sync=True) for p in _files(staging)}
         write_whole(staging / MANIFEST, _seal({"info": info, "files": files}))
         if staging != final:

@@ -4,8 +4,8 @@ import dataclasses
 import json
 import logging
 from numbers import Real
-from typing import Any
 
+from ..aliases import JsonObject, Location, Settings
 from ..config import Config
 from ..config.rules import check_limit
 from ..config.schema import FIELDS
@@ -19,15 +19,13 @@ from .record import RECORD_FILE, Record
 from .storage import as_path, misfit, read_rows, to_json, write_whole
 
 log = logging.getLogger(__name__)
-_SUMMARY: dict[str, Any] = dict.fromkeys(
-    ("step", "parameters", "flops_per_step", "memory_bytes"), int
-)
+_SUMMARY: JsonObject = dict.fromkeys(("step", "parameters", "flops_per_step", "memory_bytes"), int)
 _SUMMARY |= {"loss": Real, "step_ms": Real, "comparable": bool, "device": str}
 MOST_STORED_BYTES = 64 << 20  # Of one split. A larger one is read from its corpus again.
 
 
 class Workdir:
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = as_path(path)
         self.metrics_file = self.path / "metrics.jsonl"
         self.summary_file = self.path / "summary.json"
@@ -48,7 +46,7 @@ class Workdir:
             refuse_untrusted(record.config.plugins(section), self.path)
         return record
 
-    def stored_config(self, overrides: dict[str, Any], trust_code: bool) -> Config | None:
+    def stored_config(self, overrides: Settings, trust_code: bool) -> Config | None:
         """The settings to resume with. None if there is no run, or a failed start is replaced."""
         if not self.has_record():
             return None
@@ -74,7 +72,7 @@ class Workdir:
             )
         return tokenizer
 
-    def summary(self) -> dict[str, Any] | None:
+    def summary(self) -> JsonObject | None:
         """None until the run has finished."""
         try:
             found = json.loads(self.summary_file.read_bytes())
@@ -87,7 +85,7 @@ class Workdir:
             return None
         return found
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[JsonObject]:
         return list(read_rows(self.metrics_file))
 
     def split(self, name: str) -> AnySplit:

@@ -7,11 +7,11 @@ import platform
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from etils import epath
 
 from .. import __version__
+from ..aliases import JsonObject, Location, Settings
 from ..config import Config
 from ..config.schema import FIELDS, flatten
 from ..errors import UserError
@@ -27,7 +27,7 @@ _SPLIT: dict[str, type] = dict.fromkeys(
 _SPLIT |= {"fingerprint": str, "lossless": bool, "dtype": str}
 _CORPUS = dict.fromkeys(("name", "fingerprint", "tokenizer_fingerprint"), str)
 # What every release has written. See `misfit`.
-_RECORD: dict[str, Any] = dict.fromkeys(("model", "data", "train", "optimizer"), dict)
+_RECORD: JsonObject = dict.fromkeys(("model", "data", "train", "optimizer"), dict)
 _RECORD |= {"seed": int, "inherited": dict, "checksums": dict}
 _RECORD["corpus"] = _CORPUS | {"vocabulary": int, "splits": {"*": _SPLIT}}
 _EXPORT = _RECORD | {"export": {"step": int, "sha256": str}}
@@ -44,7 +44,7 @@ def _git_commit() -> str | None:
     return None
 
 
-def check_version(stored: dict[str, Any], path: Any) -> None:
+def check_version(stored: JsonObject, path: Location) -> None:
     if stored["format_version"] > FORMAT_VERSION:
         raise UserError(
             f"{path} has format version {stored['format_version']}, from a newer tidxflow; this "
@@ -63,9 +63,9 @@ class Record:
     """
 
     config: Config
-    corpus: dict[str, Any]
-    inherited: dict[str, Any] = field(default_factory=dict)
-    export: dict[str, Any] | None = None
+    corpus: JsonObject
+    inherited: Settings = field(default_factory=dict)
+    export: JsonObject | None = None
     checksums: dict[str, str | None] = field(default_factory=dict)
 
     def to_json(self) -> str:

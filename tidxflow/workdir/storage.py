@@ -9,10 +9,11 @@ from typing import Any
 
 from etils import epath
 
+from ..aliases import JsonObject, Location
 from ..errors import UserError
 
 
-def as_path(path: Any) -> epath.Path:
+def as_path(path: Location) -> epath.Path:
     text = os.fspath(path)
     if not text:
         raise UserError("The folder's name is empty.")
@@ -28,7 +29,7 @@ def as_path(path: Any) -> epath.Path:
     return remote
 
 
-def is_remote(path: Any) -> bool:
+def is_remote(path: Location) -> bool:
     return "://" in str(path)
 
 
@@ -71,7 +72,7 @@ def write_whole(path: epath.Path, data: bytes | str) -> None:
     os.replace(partial, path)
 
 
-def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
+def read_rows(path: epath.Path) -> Iterator[JsonObject]:
     """The whole lines of a JSON Lines log. A kill may have cut the last one short."""
     for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else []:
         with contextlib.suppress(ValueError):

@@ -1,7 +1,8 @@
 """What every format must provide."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
+from ...aliases import Settings
 from ...config import ModelConfig
 from ...data import Tokenizer
 from ...inference.trained import TrainedModel
@@ -36,7 +37,7 @@ class Format(Part):
         raise NotImplementedError
 
     @classmethod
-    def read_settings(cls, name: str) -> dict[str, Any]:
+    def read_settings(cls, name: str) -> Settings:
         """The model keys of `FORMAT:name`. Without this, the format is no such source."""
         raise NotImplementedError
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from ...aliases import JsonObject
 from ...config import Config, ModelConfig, build_model
 from ...data import Tokenizer
 from ...data.hub import hub_file
@@ -96,7 +97,7 @@ def _gpt2_layer(attention: Arrays, mlp: Arrays, heads: int) -> Arrays:
     }
 
 
-def _architecture(config: Config) -> dict[str, Any]:
+def _architecture(config: Config) -> JsonObject:
     m, hidden = config.model, round(config.model.width * config.model.mlp_ratio)
     if m.positions == "learned":
         return {
@@ -131,7 +132,7 @@ def _unrolled(model: LanguageModel, m: ModelConfig) -> Arrays:
     embedding, head = model.embedding[...], model.output_table
     if m.head == "factorised":
         embedding, head = embedding @ model.widen[...], head @ model.narrow[...].T
-    weights: dict[str, Any]
+    weights: JsonObject
     if m.positions == "learned":
         convert, layers, norm = _gpt2_layer, "transformer.h", "transformer.ln_f"
         weights = {"transformer.wte.weight": embedding, "lm_head.weight": head}
@@ -166,7 +167,7 @@ def stock_files(model: LanguageModel, config: Config, tokenizer: Tokenizer) -> F
     }
 
 
-def _gpt2_settings(name: str) -> dict[str, Any]:
+def _gpt2_settings(name: str) -> JsonObject:
     """The model keys of a GPT-2 checkpoint."""
     stored = json.loads(hub_file(name, "config.json").read_text())
     activation = {v: k for k, v in _ACTIVATIONS.items()}.get(stored.get("activation_function"))
@@ -237,7 +238,7 @@ class HuggingFace(Format):
         return Written(stock_files(trained.model, trained.config, trained.tokenizer), WEIGHTS_FILE)
 
     @classmethod
-    def read_settings(cls, name: str) -> dict[str, Any]:
+    def read_settings(cls, name: str) -> JsonObject:
         return _gpt2_settings(name)
 
     @classmethod

@@ -1,12 +1,11 @@
 """The SSM of the published comparison, which generates and gates its own weights."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from ...parts import PartConfig
 from ..context import Activations, Cache, Context
 from ..sources.base import Precomputed
 from ..tensors import Group, Tensor, Weights, linear, matrix
@@ -17,7 +16,7 @@ from ._state_space import StateSpace
 class PublishedWeights(Precomputed):
     """Each tensor is a biased linear map of one e(t), times a gate of its own full shape."""
 
-    def __init__(self, group: Group, config: Any) -> None:
+    def __init__(self, group: Group, config: PartConfig) -> None:
         self.shapes = tuple((name, t.shape) for name, t in group.tensors.items())
         self.time = TimeNetwork(config.time_features, EMBEDDING, EMBEDDING)
         self.maps = nnx.Dict({n: Dense(EMBEDDING, t.size, 0.1) for n, t in group.tensors.items()})

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import kernels
 from ...kernels.linear import Numbers
-from ...parts import Part, Registry
+from ...parts import Part, PartConfig, Registry
 from ...sharding import per_device
 from ..context import Activations, Cache, Context
 from ..tensors import Group, Tensor, Weights, matrix
@@ -31,7 +31,7 @@ class Mixer(Part):
         width: int
         backend: str
 
-    config: Any
+    config: PartConfig
     applies_rotary: ClassVar[bool] = False
     splits_by_head: ClassVar[bool] = False  # So `mesh.tensor` must divide `model.heads`.
     cuts_at_examples: ClassVar[bool] = False  # It heeds `context.positions`, as `data.pack` needs.

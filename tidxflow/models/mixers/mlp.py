@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...kernels.dense import gelu
 from ...options import option
 from ..context import Activations, Cache, Context
 from ..spec import BlockSpec
@@ -14,7 +13,7 @@ from ..tensors import Group, Weights, linear, matrix, with_biases
 from .base import MIXERS, Mixer, Product
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": gelu,
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_tanh": jax.nn.gelu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import jax
 from flax import nnx
 
-from ...parts import Part, Registry
+from ...aliases import Settings
+from ...parts import Part, PartConfig, Registry
 from ..context import Activations, Cache, Context
 from ..sources import SOURCES
 from ..spec import BlockSpec
@@ -34,7 +35,7 @@ class DepthRule(nnx.Module, Part):
     stage_times: ClassVar[tuple[float, ...]] = (1.0,)
     has_fixed_depth: ClassVar[bool] = True  # Otherwise it has neither a depth nor a cache.
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PartConfig) -> None:
         self.config = config
 
     def start(self, x: Activations) -> Carry:
@@ -83,12 +84,12 @@ class DepthRule(nnx.Module, Part):
         return 3 * loops * len(self.stage_times)
 
     @classmethod
-    def at_depth(cls, config: Any, depth: int) -> dict[str, Any]:
+    def at_depth(cls, config: PartConfig, depth: int) -> Settings:
         """The keys to change so that `depth` steps cover the same time as before."""
         return {}
 
     @classmethod
-    def config_problems(cls, config: Any, block: BlockSpec) -> Iterator[str]:
+    def config_problems(cls, config: PartConfig, block: BlockSpec) -> Iterator[str]:
         if set(cls.stage_times) != {1.0} and not block.source.part.accepts_any_t:
             yield (
                 f"This model.step needs weights between layers, and model.sharing="

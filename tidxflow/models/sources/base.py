@@ -1,14 +1,15 @@
 """What every weight source is given and must provide."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ...parts import Part, Registry
+from ...aliases import Tree
+from ...parts import Part, PartConfig, Registry
 from ..tensors import Group, Weights
 from ..time import Time, layer_index
 
@@ -21,18 +22,18 @@ class WeightSource(nnx.Module, Part):
     ties_matrices: ClassVar[bool] = False  # All layers' gradients go to one copy of each.
     has_factors: ClassVar[bool] = False  # It declares tensors whose role is "factor".
 
-    def __init__(self, group: Group, config: Any) -> None:
+    def __init__(self, group: Group, config: PartConfig) -> None:
         """Declares the parameters, each as `Tensor(...).param()`."""
 
     def at(self, t: Time) -> Weights:
         """Returns the group's tensors, by name. `t` may be a traced scalar."""
         raise NotImplementedError
 
-    def precompute(self, times: np.ndarray) -> Any:
+    def precompute(self, times: np.ndarray) -> Tree:
         """Does the work that is cheaper for all depths at once; one row per time."""
         return jnp.asarray(times, jnp.float32)
 
-    def assemble(self, row: Any) -> Weights:
+    def assemble(self, row: Tree) -> Weights:
         """Turns one row of `precompute` into tensors, inside the loop over depth."""
         return self.at(row)
 
@@ -41,16 +42,18 @@ class WeightSource(nnx.Module, Part):
         return 0
 
     @classmethod
-    def for_group(cls, group: Group, config: Any, slot: str) -> "WeightSource":
+    def for_group(cls, group: Group, config: PartConfig, slot: str) -> "WeightSource":
         """The source of one group of the "first" or "second" mixer, when this part is chosen."""
         return cls(group, config)
 
     @classmethod
-    def for_norm(cls, group: Group, config: Any, slot: str) -> "WeightSource":
+    def for_norm(cls, group: Group, config: PartConfig, slot: str) -> "WeightSource":
         return cls.for_group(group, config, slot)
 
     @classmethod
-    def for_own_source(cls, make: Callable[[], "WeightSource"], config: Any) -> "WeightSource":
+    def for_own_source(
+        cls, make: Callable[[], "WeightSource"], config: PartConfig
+    ) -> "WeightSource":
         """The same, for a group that brings a source of its own."""
         return make()
 
@@ -64,7 +67,7 @@ class Precomputed(WeightSource):
     def at(self, t: Time) -> Weights:
         return self.assemble(jax.tree.map(lambda x: x[0], self.precompute(jnp.asarray(t)[None])))  # type: ignore[arg-type]
 
-    def assemble(self, row: Any) -> Weights:
+    def assemble(self, row: Tree) -> Weights:
         return dict(row)
 
 

@@ -3,9 +3,12 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...kernels.backends import platform
+from ...kernels.dense import product
 from ...options import option
 from ..tensors import Group, Shape, Tensor, Weights, params, values
 from ..time import EMBEDDING, TimeNetwork
@@ -32,6 +35,13 @@ def _generator(tensor: Tensor) -> Tensor:
     return dataclasses.replace(tensor.stacked(EMBEDDING), init=init, role="other")
 
 
+def _generate(e: jax.Array, generator: jax.Array) -> jax.Array:
+    if platform() != "cpu":  # Flattening would undo the generator's split over devices.
+        return jnp.tensordot(e, generator, 1)
+    # Autodiff would have a CPU transpose the whole generator, and its gradient.
+    return product(e, generator.reshape(EMBEDDING, -1)).reshape(-1, *generator.shape[1:])
+
+
 @SOURCES.register
 class Generated(Precomputed):
     """Linear maps W(t) = G·e(t) + W₀ and b(t) = F·e(t), and generated norms."""
@@ -53,7 +63,7 @@ class Generated(Precomputed):
     def precompute(self, times: np.ndarray) -> Weights:
         # One product for all depths reads the large generator once, not once a layer.
         e = self.scale * self.time(times)
-        return {name: jnp.tensordot(e, g, 1) for name, g in values(self.generator).items()}
+        return {name: _generate(e, g) for name, g in values(self.generator).items()}
 
     def assemble(self, row: Weights) -> Weights:
         base = values(self.base)
