@@ -36,6 +36,7 @@ def measure(kind: str, text: str, size: int, tokenizer: str) -> tuple[float, int
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as folder:
         write_corpus(Path(folder), kind, text, size)
         flags = [f"--config.data.path={folder}", f"--config.data.tokenizer={tokenizer}"]
+        flags.append("--config.data.seq_len=1")  # Without spaces, the text is only a few words.
         began, environment = time.perf_counter(), os.environ | {"TIDXFLOW_CACHE_DIR": cache}
         command = [sys.executable, "-m", "tidxflow", "prepare", *flags]
         quiet = subprocess.DEVNULL
