@@ -157,8 +157,8 @@ def test_a_users_task_is_one_class(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_transformer_learns_group_products_of_length_four(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
-    words = "model.width=64 model.depth=3 data.task_length=4 train.steps=1500 train.eval_every=500"
-    words += " optimizer.learning_rate=0.01 data.task_curriculum=0.5"
+    words = "model.width=64 model.depth=3 data.task_length=4 train.steps=3500 train.eval_every=500"
+    words += " optimizer.learning_rate=0.01 data.task_curriculum=0.2 checkpoint.every=2000"
     flags = [f"--config.{word}" for word in words.split()]
     process = launch("--config=transformer:group_product", *flags, f"--workdir={tmp_path}")
     assert finish(process)[0]["exact_match"] > 0.9
