@@ -13,6 +13,7 @@ from ..data import prepare
 from ..data.vocabulary import fixed_tokenizer
 from ..errors import UserError
 from ..hardware import check_backend
+from ..kernels import attention
 from ..models import count_parameters
 from ..training.memory import fastest_within
 from ..training.mesh import make_mesh
@@ -74,11 +75,27 @@ def compile_for(config: Config, name: str, count: int) -> JsonObject:
     }
 
 
+def compile_without_a_card(config: Config, name: str, count: int) -> JsonObject:
+    """Newer compilers ask a real card about cuDNN's attention, so XLA's stands in for it."""
+    try:
+        return compile_for(config, name, count) | {"warning": None}
+    except jax.errors.JaxRuntimeError as error:
+        if "failed to resolve cuDNN support" not in str(error):
+            raise
+    attention.LARGEST_CUDNN_HEAD = 0
+    jax.clear_caches()
+    warning = (
+        f"jax {jax.__version__} cannot compile cuDNN's attention without a card. These figures are "
+        "for XLA's, which needs more memory. jax 0.10.2 gives those of the real step."
+    )
+    return compile_for(config, name, count) | {"warning": warning}
+
+
 if __name__ == "__main__":
     request = json.load(sys.stdin)
     try:
         config = Config(given=frozenset(request["given"])).updated(request["config"])
-        answer = compile_for(config, request["target"], request["count"])
+        answer = compile_without_a_card(config, request["target"], request["count"])
     except UserError as mistake:
         answer = {"error": str(mistake)}
     print(json.dumps(answer))

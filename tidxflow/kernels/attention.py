@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from .backends import is_tpu, pad_to, resolve_backend
 
 Heads = Float[Array, "batch heads time size"]
-_LARGEST_CUDNN_HEAD = 128  # On an A100.
+LARGEST_CUDNN_HEAD = 128  # On an A100.
 _LONGEST_CONSTANT_MASK = 512
 
 
@@ -64,7 +64,7 @@ def _cudnn_attention(q: Heads, k: Heads, v: Heads) -> Heads:
 def is_fused(backend: str, dtype: jnp.dtype, head_size: int) -> bool:
     """Whether `causal_attention` does without the matrix of scores."""
     backend = resolve_backend(backend, "attention")
-    fits_cudnn = jnp.dtype(dtype).itemsize == 2 and head_size <= _LARGEST_CUDNN_HEAD
+    fits_cudnn = jnp.dtype(dtype).itemsize == 2 and head_size <= LARGEST_CUDNN_HEAD
     return is_tpu(backend) or (backend == "triton" and fits_cudnn)
 
 
