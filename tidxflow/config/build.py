@@ -1,9 +1,11 @@
 """From the flat config to typed specs. No code below this reads the names of parts."""
 
+import dataclasses
+
 import jax.numpy as jnp
 
 from ..errors import UserError
-from ..models import MIXERS, RULES, SOURCES, LanguageModel, declared
+from ..models import INJECTIONS, MIXERS, RULES, SOURCES, LanguageModel, declared
 from ..models.spec import BlockSpec, ModelSpec, NormSpec, Precision, SegmentSpec
 from ..optimizers import OPTIMIZERS, OptimizerSpec, Schedule
 from ..optimizers.optimizer import checked_function
@@ -13,28 +15,42 @@ from .schema import Config, DataConfig, ModelConfig
 
 
 def _segment(name: str, m: ModelConfig) -> SegmentSpec:
+    generated_from = m.time_features if m.generated_norms else None
     block = BlockSpec(
         mixers=tuple(MIXERS.choose(mixer, m) for mixer in m.mixers),
         source=SOURCES.choose(m.sharing, m),
-        norm=NormSpec(m.width, m.norm == "layer", m.time_features if m.generated_norms else None),
+        norm=NormSpec(m.width, m.norm == "layer", generated_from, m.norm_epsilon),
         parallel=m.block == "parallel",
+        norms_branch=m.post_norm == "branch",
+        norms_sum=m.post_norm == "sum",
+        conditioned=m.step_conditioning,
         conv=m.conv,
         dropout=m.dropout,
         lora_rank=m.lora_rank,
         precision=Precision(None if m.dtype == "auto" else jnp.dtype(m.dtype)),
     )
-    unrolled = None if m.loop == "auto" else m.loop == "unroll"
-    return SegmentSpec(name, block, RULES.choose(m.step, m), m.depth, m.remat, unrolled)
+    return SegmentSpec(
+        name=name,
+        block=block,
+        blocks=m.core_blocks,
+        rule=RULES.choose(m.step, m),
+        injection=INJECTIONS.choose(m.inject, m),
+        loop_norm=m.loop_norm,
+        loops=m.depth,
+        remat=m.remat,
+        unrolled=None if m.loop == "auto" else m.loop == "unroll",
+    )
 
 
 def _schedule(m: ModelConfig) -> dict[str, ModelConfig]:
-    """Each segment, as the config of a model that is only that segment."""
-    if not RULES.find(m.step).has_fixed_depth:
-        return {"core": m.replace(depth=1)}
-    if not m.unshared_ends:
-        return {"core": m}
-    end = m.replace(sharing="none", step="residual", depth=1, residual_scale=1.0)
-    return {"entry": end, "core": m.replace(depth=m.depth - 2), "exit": end}
+    """Each segment, as a config whose depth is that segment's loops."""
+    loops = m.loops if RULES.find(m.step).has_fixed_depth else 1
+    core = dataclasses.replace(m, depth=loops, loops=loops)
+    plain = core.replace(sharing="none", step="residual", residual_scale=1.0, core_blocks=1)
+    plain = plain.replace(inject="none", loop_norm=False, step_conditioning=False)
+    prelude, coda = (dataclasses.replace(plain, depth=n, loops=n) for n in m.ends)
+    segments = {"entry": prelude, "core": core, "exit": coda}
+    return {name: own for name, own in segments.items() if own.depth}
 
 
 def build_spec(m: ModelConfig) -> ModelSpec:
@@ -43,6 +59,8 @@ def build_spec(m: ModelConfig) -> ModelSpec:
         segments=segments,
         norm=segments[0].block.norm,
         tied_head=m.head != "plain",
+        scaled_embedding=m.scale_embedding,
+        exit_gate=m.exit_gate,
         factorised_width=m.embedding_width if m.head == "factorised" else None,
         learned_positions=m.positions == "learned",
         max_positions=m.max_positions or None,
@@ -75,10 +93,7 @@ def build_task(data: DataConfig, size: int | None = None) -> Task:
     return chosen.part(chosen.options)
 
 
-def at_depth(m: ModelConfig, depth: int) -> ModelConfig:
-    """The same function of t, sampled at `depth` points and stepped over the same total time."""
-    if depth == m.depth:
-        return m
+def _resizable_core(m: ModelConfig) -> SegmentSpec:
     core = build_spec(m).core
     if not core.block.source.part.accepts_any_t or m.lora_rank:
         raise UserError(
@@ -86,10 +101,26 @@ def at_depth(m: ModelConfig, depth: int) -> ModelConfig:
         )
     if not core.rule.part.has_fixed_depth:
         raise UserError(f"A model with model.step={m.step} has no depth.")
-    ends = m.depth - core.loops
-    if depth <= ends:
-        raise UserError(f"The depth must be at least {ends + 1}.")
-    return m.replace(depth=depth, **core.rule.part.at_depth(core.rule.options, depth - ends))
+    return core
+
+
+def at_loops(m: ModelConfig, loops: int) -> ModelConfig:
+    """The core run `loops` times, at t = 1/loops, …, 1. A residual step keeps its size."""
+    if loops != m.loops or not RULES.find(m.step).has_fixed_depth:
+        _resizable_core(m)
+    return m.replace(loops=loops)
+
+
+def at_depth(m: ModelConfig, depth: int) -> ModelConfig:
+    """The same function of t, sampled at `depth` points and stepped over the same total time."""
+    if depth == m.depth:
+        return m
+    core, new = _resizable_core(m), m.replace(depth=depth)
+    if depth < m.depth_with(1):
+        raise UserError(f"The depth must be at least {m.depth_with(1)}.")
+    if not core.is_plain:  # Its loops are no steps of an integral.
+        return new
+    return new.replace(**core.rule.part.at_depth(core.rule.options, new.loops))
 
 
 def at_length(m: ModelConfig, length: int) -> ModelConfig:

@@ -3,7 +3,11 @@
 from ..aliases import Settings
 from ..tasks import TASKS
 
-# What each named model is, whatever its recipe.
+_LOOPED: Settings = {"sharing": "shared"}
+_WITH_ENDS: Settings = _LOOPED | {"prelude": 1, "coda": 1, "initial_state": "random"}
+_WITH_ENDS |= {"train.loop_sampling": "poisson", "train.backprop_loops": 4}
+
+# What each named model is, whatever its recipe. A key with no section is the model's.
 MODELS: dict[str, Settings] = {
     "tis": {"sharing": "gated", "second_mixer": "ssm"},
     "tim": {"sharing": "gated", "mlp_ratio": 2.0},
@@ -14,6 +18,15 @@ MODELS: dict[str, Settings] = {
     "universal": {"sharing": "shared", "step": "halting"},
     "deq": {"sharing": "shared", "step": "fixed_point"},
     "recursive": {"sharing": "low_rank"},
+    "looped": _LOOPED | {"inject": "add", "loop_norm": True},
+    "huginn": _WITH_ENDS
+    | {"inject": "concat", "post_norm": "sum", "head": "tied", "scale_embedding": True}
+    | {"train.loop_spread": 0.5, "train.backprop_loops": 8},
+    "parcae": _WITH_ENDS | {"inject": "decay", "qk_norm": True, "train.loops_by_row": True},
+    "ouro": _LOOPED | {"post_norm": "branch", "loop_norm": True, "exit_gate": True},
+    "loopformer": _LOOPED
+    | {"step_conditioning": True, "train.shortcut_weight": 0.1, "train.consistency_weight": 0.1},
+    "basis": {"sharing": "basis"},
     # The convolution mixes tokens too, and would hide how well these mixers do it.
     "linformer": {"first_mixer": "linformer", "conv": 0},
     "performer": {"first_mixer": "performer", "conv": 0},
@@ -35,6 +48,10 @@ BEST: Settings = {
 
 # Only parts that GPT-NeoX has. These override the model's own settings.
 STOCK: Settings = {"norm": "layer", "conv": 0, "activation": "gelu", "head": "plain"}
+
+LLAMA: Settings = {"norm": "rms", "conv": 0, "activation": "swiglu", "head": "tied"}
+LLAMA["mlp_ratio"] = 8 / 3  # Three matrices then have the size of a 4× MLP's two.
+RECIPES = {"best": {}, "stock": STOCK, "llama": LLAMA}
 
 _PUBLISHED: Settings = {"positions": "none", "activation": "gelu_tanh", "mlp_bias": True}
 _GATED = _PUBLISHED | {"gate_init": "random", "generated_norms": True}
@@ -79,6 +96,8 @@ PRESETS: dict[str, Settings] = {
         "optimizer.decay": 0.0,
     },
     "stock": {"model.recipe": "stock"},
+    "llama": {"model.recipe": "llama"},
+    "elastic": {},
     "finetune": {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-4},
     "tiny": _size(32, 2, 2)
     | {
@@ -98,4 +117,23 @@ PRESETS: dict[str, Settings] = {
     **{name: {"data.name": name} for name in CORPORA},
     # A task's examples are short, so a batch takes more of them.
     **{name: {"data.name": name, "train.batch_size": 64} for name in TASKS.parts},
+}
+
+_ELASTIC: Settings = {"model.inject": "add", "model.loop_norm": True}
+_ELASTIC |= {"train.loop_sampling": "uniform"}
+# The convolution, no positions and loops that follow the size are what carry to longer inputs.
+_ON_A_TASK: Settings = _size(64, 6, 4) | {
+    "model.positions": "none",
+    "train.loop_sampling": "length",
+    "train.steps": 3000,
+    "train.eval_every": 500,
+    "checkpoint.every": 500,
+    "optimizer.learning_rate": 0.01,
+    "data.task_curriculum": 0.5,
+}
+# What a preset means for one model. Every preset's own settings come after these.
+MODEL_PRESETS: dict[tuple[str, str], Settings] = {
+    ("tis", "elastic"): _ELASTIC,
+    ("tim", "elastic"): _ELASTIC,
+    **{("looped", task): _ON_A_TASK for task in TASKS.parts},
 }

@@ -15,7 +15,8 @@ from .build import build_optimizer, build_task
 from .schema import FIELDS, REVISED, Config, DataConfig, ModelConfig, checked, flatten, nest
 
 # Size presets set these for any model, so a model that has no use for one may still be given it.
-_SIZE_KEYS = ("model.heads", "model.depth", "model.remat", "data.seq_len")
+_SIZE_KEYS = ("model.heads", "model.depth", "model.loops", "model.remat", "data.seq_len")
+_FEWEST_LOOPS = 2  # Of a size preset, so that a looped model still loops.
 _USERS_RATE = 2e-3
 _ALWAYS_SET = ("name", "recipe", "width", "depth", "heads", "dropout")
 
@@ -37,15 +38,29 @@ def make_config(model: str, presets: str = "") -> Any:
     for field in dataclasses.fields(ModelConfig):
         if field.name not in _ALWAYS_SET:
             values[f"model.{field.name}"] = None
-    setters: dict[str, str] = {}
-    for name in filter(None, (part.strip() for part in presets.split(","))):
+    values |= dict.fromkeys(key for own in catalog.MODELS.values() for key in own if "." in key)
+    names = [name for name in (part.strip() for part in presets.split(",")) if name]
+    for name in names:
         if name not in catalog.PRESETS:
             raise unknown("preset", name, catalog.PRESETS)
+        if not (catalog.PRESETS[name] or (model, name) in catalog.MODEL_PRESETS):
+            owners = " and ".join(m for m, preset in catalog.MODEL_PRESETS if preset == name)
+            raise UserError(f"The preset {name} is for {owners}.")
+        values |= catalog.MODEL_PRESETS.get((model, name), {})
+    setters: dict[str, str] = {}
+    for name in names:
         for key, value in catalog.PRESETS[name].items():
             if key in ("model.recipe", "data.name") and setters.setdefault(key, name) != name:
                 raise UserError(f"The presets {setters[key]} and {name} conflict; choose one.")
             values[key] = value
+    chosen = {key: value for key, value in values.items() if value is not None}
+    layout = Config().updated(_dotted(catalog.MODELS.get(model, {})) | chosen).model
+    values["model.depth"] = layout.depth_with(max(layout.loops, _FEWEST_LOOPS))
     return ConfigDict(nest(values))
+
+
+def _dotted(settings: Settings) -> Settings:
+    return {key if "." in key else f"model.{key}": value for key, value in settings.items()}
 
 
 def _model_defaults(chosen: Mapping[str, Any]) -> Settings:
@@ -58,12 +73,9 @@ def _model_defaults(chosen: Mapping[str, Any]) -> Settings:
                 f"{name} has no reference form. The published models are "
                 f"{', '.join(catalog.REFERENCE)}."
             )
-        settings = catalog.MODELS[name] | catalog.REFERENCE[name]
+        defaults = _dotted(catalog.MODELS[name] | catalog.REFERENCE[name])
     else:
-        settings = (
-            catalog.BEST | catalog.MODELS[name] | (catalog.STOCK if recipe == "stock" else {})
-        )
-    defaults = {f"model.{key}": value for key, value in settings.items()}
+        defaults = _dotted(catalog.BEST | catalog.MODELS[name] | catalog.RECIPES[recipe])
 
     model = Config().updated(defaults | dict(chosen)).model
     mixers = [MIXERS.find(mixer) for mixer in model.mixers]
@@ -73,6 +85,19 @@ def _model_defaults(chosen: Mapping[str, Any]) -> Settings:
     for part in sorted(parts, key=lambda part: part.default_precedence):
         defaults |= flatten(part.config_defaults(model), "model.")
     return defaults
+
+
+def _settle_depth(chosen: Settings, defaults: Settings, overrides: Settings) -> Settings:
+    """Keeps one of the depth and the loops. A config always has a depth, so the loops come first."""
+    draft = Config().updated(defaults | chosen)
+    if "model.depth" in overrides:
+        depth = draft.model.depth_with(overrides.get("model.loops", 0))
+        if "model.loops" in overrides and depth != overrides["model.depth"]:
+            raise UserError(f"Set model.depth or model.loops: these loops make a depth of {depth}.")
+        return {key: value for key, value in chosen.items() if key != "model.loops"}
+    if draft.train.loop_sampling == "length":
+        chosen = {"model.loops": draft.data.task_length + draft.train.extra_loops} | chosen
+    return {k: v for k, v in chosen.items() if k != "model.depth" or "model.loops" not in chosen}
 
 
 def _optimizer_defaults(config: Config) -> Settings:
@@ -102,7 +127,9 @@ def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     for name, value in chosen.items():
         rules.check_limit(name, value)
     defaults = _model_defaults(chosen)
+    chosen = _settle_depth(chosen, defaults, overrides)
     draft = Config().updated(defaults | chosen)
+    rules.check_limit("model.depth", draft.model.depth)
     rules.check_data_name(draft.data)
     defaults |= _optimizer_defaults(draft) | {"data.rules": 1 + rules.reads_files(draft.data)}
     result = Config(given=frozenset(chosen)).updated(defaults | chosen)

@@ -7,17 +7,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..errors import UserError, divisors, unknown
-from ..models import MIXERS, RULES, SOURCES
+from ..models import INJECTIONS, MIXERS, RULES, SOURCES
 from ..models.spec import SegmentSpec
 from ..optimizers import OPTIMIZERS
 from ..options import about
 from ..parts import Choice, Registry
 from ..tasks import TASKS
+from . import loops
 from .build import build_spec
 from .catalog import CORPORA, ON_THE_HUB
 from .schema import FIELDS, Config, DataConfig, ModelConfig
 
-_MODEL_PARTS: tuple[Registry, ...] = (SOURCES, MIXERS, RULES)
+_MODEL_PARTS: tuple[Registry, ...] = (SOURCES, MIXERS, RULES, INJECTIONS)
 
 
 def _unused_by(
@@ -47,7 +48,7 @@ def _unused_model_keys(m: ModelConfig, core: SegmentSpec) -> dict[str, str]:
     return unused | _unless(
         ("block", len(m.mixers) == 2, "a second mixer"),
         ("embedding_width", m.head == "factorised", "model.head=factorised"),
-        ("depth loop remat", core.rule.part.has_fixed_depth, "a model.step of fixed depth"),
+        ("depth loops loop remat", core.rule.part.has_fixed_depth, "a model.step of fixed depth"),
     )
 
 
@@ -81,7 +82,8 @@ def has_factors(m: ModelConfig) -> bool:
 
 def unused_keys(config: Config) -> dict[str, str]:
     """Maps each key that has no effect in this config to what it needs."""
-    m, d, o = config.model, config.data, config.optimizer
+    m, d, t, o = config.model, config.data, config.train, config.optimizer
+    is_random = t.loop_sampling in ("uniform", "poisson")
     rules = [] if ":" in o.name else [OPTIMIZERS.choose(o.name, o)]
     sections = {
         "model": _unused_model_keys(m, build_spec(m).core),
@@ -91,6 +93,14 @@ def unused_keys(config: Config) -> dict[str, str]:
             ("factors_as_matrices", has_factors(m), "low-rank terms or LoRA"),
         ),
         "data": _unused_data_keys(d),
+        "train": _unless(
+            ("min_loops", t.loop_sampling != "fixed", "a drawn train.loop_sampling"),
+            ("max_loops loops_by_row", is_random, "train.loop_sampling=uniform or poisson"),
+            ("loop_spread", t.loop_sampling == "poisson", "train.loop_sampling=poisson"),
+            ("extra_loops", t.loop_sampling == "length", "train.loop_sampling=length"),
+            ("consistency_weight", t.shortcut_weight, "train.shortcut_weight"),
+            ("exit_entropy", m.exit_gate, "model.exit_gate"),
+        ),
     }
     return {f"{name}.{key}": need for name, keys in sections.items() for key, need in keys.items()}
 
@@ -109,15 +119,15 @@ def check_data_name(data: DataConfig) -> None:
 def check(config: Config) -> None:
     """Refuses a combination that makes no sense, with the reason."""
     check_data_name(config.data)
-    for problem in (*_model_problems(config.model), *_run_problems(config)):
+    for problem in (*loops.problems(config), *_model_problems(config.model), *_run_problems(config)):
         raise UserError(problem)
 
 
 def _model_problems(m: ModelConfig) -> Iterator[str]:
     spec = build_spec(m)
     core = spec.core
-    if m.unshared_ends and (m.sharing == "none" or len(spec.segments) == 1 or m.depth < 3):
-        yield "model.unshared_ends needs shared weights and a fixed model.depth of 3 or more."
+    if m.post_norm == "sum" and m.block == "parallel":
+        yield "model.post_norm=sum needs model.block=sequential."
     for segment in spec.segments:
         for choice in segment.parts:
             yield from choice.part.config_problems(choice.options, segment.block)

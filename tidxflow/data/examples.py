@@ -23,6 +23,7 @@ class Batch(NamedTuple):
     targets: Int[np.ndarray, "batch time"]
     scored: Bool[np.ndarray, "batch time"]
     positions: Int[np.ndarray, "batch time"] | None = None  # In packed rows: within the example.
+    loops: Int[np.ndarray, "batch 1"] | None = None  # In training, if each row has its own.
 
     @classmethod
     def of_next_tokens(cls, tokens: np.ndarray, scored: np.ndarray) -> "Batch":
@@ -61,11 +62,14 @@ class Generated:
             [(2**31 | zlib.crc32(self.split.encode()), r) for r in rows], self.size, length
         )
 
-    def training(self, seed: int, step: int, steps: int, rows: Sequence[int], length: int) -> Batch:
+    def size_at(self, seed: int, step: int, steps: int) -> int:
         """A batch has one size, drawn evenly from those that the curriculum has reached."""
         growing = self.task.config.task_curriculum * steps
         longest = math.ceil(self.size * step / growing) if step < growing else self.size
         sizes = self.task.sizes()
         reached = max(int(np.searchsorted(sizes, longest, "right")), 1)
-        size = sizes[int(np.random.default_rng((seed, step)).integers(reached))]
-        return self._batch([(seed, step, 1 + row) for row in rows], size, length)
+        return sizes[int(np.random.default_rng((seed, step)).integers(reached))]
+
+    def training(self, seed: int, step: int, steps: int, rows: Sequence[int], length: int) -> Batch:
+        seeds = [(seed, step, 1 + row) for row in rows]
+        return self._batch(seeds, self.size_at(seed, step, steps), length)

@@ -31,14 +31,15 @@ class BareStep:
         self.compile_seconds = time.perf_counter() - began
         shape = (len(program.own_rows), config.data.seq_len + 1)
         tokens = np.random.default_rng(0).integers(256, size=shape, dtype=np.int32)
-        self.flops = program.model.training_flops(config.train.batch_size, config.data.seq_len)
+        self.flops = program.flops_per_step
         batch = Batch.of_next_tokens(tokens, tokens >= 0)
         batch = batch._replace(positions=0 * batch.inputs if config.data.pack else None)
-        self._batches = [batch] * program.steps_per_dispatch
+        self._batches, self._step = [batch] * program.steps_per_dispatch, 1
         self._state = program.initial_state(initial_values(program.model, config.seed))
 
     def __call__(self) -> Outcome:
-        self._state, outcome = self.program(self._state, self._batches, 1, Requests())
+        self._state, outcome = self.program(self._state, self._batches, self._step, Requests())
+        self._step += len(self._batches)  # Drawn loops differ from step to step.
         return jax.block_until_ready((self._state, outcome))[1]
 
 

@@ -65,7 +65,7 @@ def compile_for(config: Config, name: str, count: int) -> JsonObject:
         "usable_bytes": usable,
         "remat": program.config.model.remat,
         "parameters": count_parameters(model),
-        "flops_per_step": model.training_flops(config.train.batch_size, config.data.seq_len),
+        "flops_per_step": program.flops_per_step,
         "mesh": dict(mesh.shape),
         "kernel_launches": math.ceil(hlo.launches() / program.steps_per_dispatch) if text else None,
         "kernels": hlo.kernels(),

@@ -1,6 +1,7 @@
 """A model is an embedding, a schedule of segments, and a head. Start at `segment.py`."""
 
 from .context import Context
+from .injections import INJECTIONS
 from .language_model import LanguageModel
 from .mixers import MIXERS, Mixer
 from .parameters import (
@@ -17,6 +18,7 @@ from .tensors import Group, Tensor, matrix
 from .unroll import Layer, unroll
 
 __all__ = [
+    "INJECTIONS",
     "MIXERS",
     "RULES",
     "SOURCES",

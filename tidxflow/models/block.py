@@ -15,7 +15,7 @@ from ..sharding import split_batch
 from .context import Activations, Cache, Context
 from .convolution import Past, causal_conv
 from .mixers import Mixer
-from .norms import norm_group, scale_and_shift, standardise
+from .norms import norm_group, normalise, scale_and_shift, standardise
 from .sources import WeightSource
 from .sources.generated import GeneratedNorm
 from .sources.low_rank import LowRankTerms
@@ -30,6 +30,8 @@ class SublayerWeights(NamedTuple):
     norm: Weights
     conv: jax.Array | None
     mixer: Weights
+    post_norm: Weights | None = None
+    gain: jax.Array | None = None  # Of its output.
 
 
 class SublayerCache(NamedTuple):
@@ -69,7 +71,9 @@ class Sublayer(nnx.Module):
                 return brought(lambda: own(group, mixer.options))
             return scheme.for_group(group, options, slot)
 
-        groups = _mixer_groups(self.mixer, {"norm", "conv"} if spec.conv else {"norm"}, updates)
+        post_norm = spec.norms_branch or spec.norms_sum
+        reserved = {"norm", *["conv"] * bool(spec.conv), *["post_norm"] * post_norm}
+        groups = _mixer_groups(self.mixer, reserved, updates)
         self.group_names = tuple(groups)
         self.joins = tuple(tuple(group.matrices) for group in groups.values() if group.joined)
         self.sources = nnx.Dict({name: source(group) for name, group in groups.items()})
@@ -77,10 +81,16 @@ class Sublayer(nnx.Module):
             identity = constant(np.eye(spec.conv)[:, -1:])
             taps = Tensor((spec.conv, spec.norm.width), identity)
             self.sources["conv"] = source(Group({"conv": taps}))
-        if features := spec.norm.generated_from:
-            self.sources["norm"] = brought(lambda: GeneratedNorm(spec.norm.width, features))
-        else:
-            self.sources["norm"] = scheme.for_norm(norm_group(spec.norm), options, slot)
+
+        def norm() -> WeightSource:
+            if features := spec.norm.generated_from:
+                return brought(lambda: GeneratedNorm(spec.norm.width, features))
+            return scheme.for_norm(norm_group(spec.norm), options, slot)
+
+        if not spec.conditioned:
+            self.sources["norm"] = norm()
+        if post_norm:
+            self.sources["post_norm"] = norm()
         adapted = {name: g for name, g in groups.items() if spec.lora_rank and g.matrices}
         self.adapters = nnx.Dict(
             {name: LowRankTerms(g, loops, spec.lora_rank) for name, g in adapted.items()}
@@ -90,7 +100,9 @@ class Sublayer(nnx.Module):
         parts = (self.sources, self.adapters)
         return [{name: source.precompute(times) for name, source in p.items()} for p in parts]
 
-    def assemble(self, row: Rows, join: bool = False) -> SublayerWeights:
+    def assemble(
+        self, row: Rows, join: bool = False, modulation: jax.Array | None = None
+    ) -> SublayerWeights:
         found = {name: source.assemble(row[0][name]) for name, source in self.sources.items()}
         mixer = {key: x for name in self.group_names for key, x in found[name].items()}
         for name, adapter in self.adapters.items():
@@ -98,7 +110,10 @@ class Sublayer(nnx.Module):
         for names in self.joins if join else ():
             mixer[joined_name(names)] = jnp.concatenate([mixer[name] for name in names], 1)
         conv = found["conv"]["conv"] if self.spec.conv else None
-        return SublayerWeights(found["norm"], conv, mixer)
+        if modulation is None:
+            return SublayerWeights(found["norm"], conv, mixer, found.get("post_norm"))
+        norm = {"scale": 1 + modulation[0]}
+        return SublayerWeights(norm, conv, mixer, found.get("post_norm"), modulation[1])
 
     def __call__(
         self,
@@ -114,8 +129,13 @@ class Sublayer(nnx.Module):
         else:
             u, past = causal_conv(weights.conv, u, past, dtype, context, weights.norm)
         y, state = self.mixer(weights.mixer, u, state, context)
-        y = context.dropout(split_batch(y), self.spec.dropout)
-        return y.astype(jnp.float32), cache and SublayerCache(past, state)
+        y = context.dropout(split_batch(y), self.spec.dropout).astype(jnp.float32)
+        y = y if weights.gain is None else y * weights.gain
+        if weights.post_norm is not None and self.spec.norms_sum:
+            y = normalise(weights.post_norm, x + y, self.spec.norm) - x
+        elif weights.post_norm is not None:
+            y = normalise(weights.post_norm, y, self.spec.norm)
+        return y, cache and SublayerCache(past, state)
 
     def init_cache(self, batch: int, length: int) -> SublayerCache | None:
         dtype, conv = self.spec.precision.dtype, self.spec.conv
@@ -145,9 +165,14 @@ class Block(nnx.Module):
     def precompute(self, times: np.ndarray) -> Rows:
         return {slot: part.precompute(times) for slot, part in self.sublayers.items()}
 
-    def assemble(self, row: Rows, join: bool = False) -> BlockWeights:
+    def assemble(
+        self, row: Rows, join: bool = False, modulation: jax.Array | None = None
+    ) -> BlockWeights:
         """With `join`, also each `Group.joined`'s matrices side by side."""
-        return {slot: part.assemble(row[slot], join) for slot, part in self.sublayers.items()}
+        return {
+            slot: part.assemble(row[slot], join, None if modulation is None else modulation[i])
+            for i, (slot, part) in enumerate(self.sublayers.items())
+        }
 
     def at(self, t: float) -> BlockWeights:
         """Plain tensors at depth t, for each mixer."""

@@ -1,6 +1,7 @@
 """What a call needs besides weights, and the side channel out of it."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,16 @@ class Shard(NamedTuple):
     total: int = 1
 
 
+class Loops(NamedTuple):
+    """How often one training pass runs the core, in place of the model's own number."""
+
+    number: jax.Array | int
+    most: int  # No draw is above it.
+    with_gradient: int = 0  # The last ones; 0 is all.
+    by_row: Int[Array, "batch 1"] | None = None  # A row takes part in only so many, the last.
+    bounds: Float[Array, " bounds"] | None = None  # The times between loops, if not even.
+
+
 @dataclass
 class Context:
     """
@@ -29,6 +40,8 @@ class Context:
         inspect: Whether to put attention maps in `aux`.
         aux: Arrays for the caller. One named "loss" is added to the training loss.
         positions: In a packed row, each token's position in its own example; otherwise None.
+        injected: Inside a segment, what its injection adds at each loop.
+        keeps_states: Whether to put the state after each loop in `aux`, as "states".
     """
 
     start: jax.Array | int = 0
@@ -38,6 +51,9 @@ class Context:
     positions: Int[Array | np.ndarray, "batch time"] | None = None
     shard: Shard = Shard()
     masks_drawn: int = 0
+    loops: Loops | None = None
+    injected: Activations | None = None
+    keeps_states: bool = False
 
     @property
     def notes(self) -> dict[str, jax.Array]:
@@ -49,13 +65,20 @@ class Context:
         key = None if self.dropout_key is None else jax.random.fold_in(self.dropout_key, index)
         return dataclasses.replace(self, dropout_key=key, aux={}, masks_drawn=0)
 
-    def dropout(self, x: jax.Array, rate: float) -> jax.Array:
-        """Each call draws a new mask, which is the same however the batch is split."""
-        if self.dropout_key is None or not rate:
-            return x
+    def draw(
+        self, sample: Callable[[jax.Array, tuple[int, ...]], jax.Array], like: jax.Array
+    ) -> jax.Array:
+        """In training, new noise at each call, which is the same however the batch is split."""
+        assert self.dropout_key is not None
         key, (number, total) = self.dropout_key, self.shard
         if self.masks_drawn:  # From the top, away from the children's indices.
             key = jax.random.fold_in(key, 2**31 - self.masks_drawn)
         self.masks_drawn += 1
-        kept = jax.random.bernoulli(key, 1 - rate, (total * len(x), *x.shape[1:]))
-        return jnp.where(kept.reshape(total, *x.shape)[number], x / (1 - rate), 0)
+        noise = sample(key, (total * len(like), *like.shape[1:]))
+        return noise.reshape(total, *like.shape)[number]
+
+    def dropout(self, x: jax.Array, rate: float) -> jax.Array:
+        if self.dropout_key is None or not rate:
+            return x
+        kept = self.draw(lambda key, shape: jax.random.bernoulli(key, 1 - rate, shape), x)
+        return jnp.where(kept, x / (1 - rate), 0)

@@ -10,17 +10,19 @@ from jaxtyping import Array, Float, Int
 from ..errors import UserError
 from ..kernels.dense import product
 from ..sharding import split_batch
-from .context import Activations, Cache, Context
-from .norms import norm_group, scale_and_shift, standardise
+from .context import Activations, Cache, Context, Loops
+from .norms import norm_group, normalise
 from .segment import Segment
 from .sources import WeightSource
 from .sources.generated import GeneratedNorm
 from .sources.shared import Shared
 from .spec import ModelSpec
 from .tensors import Tensor, normal
+from .time import Dense
 
 Tokens = Int[Array | np.ndarray, "batch time"]
 Features = Float[Array, "batch time features"]
+ByLoop = Float[Array, "loops batch time features"]
 Logits = Float[Array, "batch time vocabulary"]
 
 
@@ -46,9 +48,11 @@ class LanguageModel(nnx.Module):
         for segment in spec.segments:
             setattr(self, segment.name, Segment(segment))
         features = spec.norm.generated_from
-        self.final_norm: WeightSource = (
-            GeneratedNorm(width, features) if features else Shared(norm_group(spec.norm))
-        )
+        final = GeneratedNorm(width, features) if features else Shared(norm_group(spec.norm))
+        # A norm that ends the last loop is the final one.
+        self.final_norm: WeightSource | None = None if spec.segments[-1].loop_norm else final
+        if spec.exit_gate:
+            self.exit_gate = Dense(narrow, 1, scale=0.1)
 
     @property
     def segments(self) -> dict[str, Segment]:
@@ -65,6 +69,8 @@ class LanguageModel(nnx.Module):
         if self.spec.max_positions and tokens.shape[1] > self.spec.max_positions:
             raise UserError(f"This model reads at most {self.spec.max_positions} tokens at once.")
         x = jnp.asarray(self.embedding[...])[tokens]
+        if self.spec.scaled_embedding:
+            x *= self.spec.width**0.5
         if self.spec.factorised_width:
             with self.spec.precision.products():
                 x = x @ self.widen[...]
@@ -75,7 +81,8 @@ class LanguageModel(nnx.Module):
         return split_batch(x)
 
     def read_out(self, x: Activations) -> Features:
-        x = scale_and_shift(self.final_norm.at(1.0), standardise(x, self.spec.norm))
+        if self.final_norm:
+            x = normalise(self.final_norm.at(1.0), x, self.spec.norm)
         if self.spec.factorised_width:
             x = x @ self.narrow[...]
         return x.astype(self.spec.precision.dtype)
@@ -84,13 +91,45 @@ class LanguageModel(nnx.Module):
         self, x: Activations, context: Context, cache: Cache = None
     ) -> tuple[Features, Cache]:
         """From embeddings to the features that the output table reads, and the new cache."""
-        x, caches = context.child(0).dropout(x, self.spec.dropout), {}
+        x = context.child(0).dropout(x, self.spec.dropout)
         with self.spec.precision.products():
-            for i, (name, segment) in enumerate(self.segments.items()):
-                own = context.child(i + 1)
-                x, caches[name] = segment(x, cache and cache[name], own)
-                context.aux.update({f"{name}/{key}": value for key, value in own.aux.items()})
+            x, caches = self.through(list(self.segments), x, cache, context)
             return self.read_out(x), cache and caches
+
+    def through(
+        self, names: list[str], x: Activations, cache: Cache, context: Context
+    ) -> tuple[Activations, dict[str, Cache]]:
+        """Runs those of the named segments that this model has."""
+        caches = {}
+        for i, (name, segment) in enumerate(self.segments.items()):
+            if name not in names:
+                continue
+            own = context.child(i + 1)
+            if name != "core":
+                own.loops, own.keeps_states = None, False
+            x, caches[name] = segment(x, cache and cache[name], own)
+            context.aux.update({f"{name}/{key}": value for key, value in own.aux.items()})
+        return x, caches
+
+    def read_loop(
+        self, state: Activations, cache: Cache, context: Context
+    ) -> tuple[Features, dict[str, Cache]]:
+        """The features if the core stopped at `state`, and the coda's cache."""
+        with self.spec.precision.products():
+            x = self.segments["core"].injection.finish(state)
+            x, caches = self.through(["exit"], x, cache, context)
+            return self.read_out(x), caches
+
+    def by_loop(self, tokens: Tokens, context: Context) -> tuple[ByLoop, ByLoop]:
+        """The core's state after each loop, and the features that it would give."""
+        context.keeps_states = True
+        self.features(tokens, context)
+        states, context.keeps_states = context.aux.pop("core/states"), False
+        return states, lax.map(lambda x: self.read_loop(x, None, context.child(0))[0], states)
+
+    def exit_logits(self, features: jax.Array) -> jax.Array:
+        """Of the chance that a token stops at this loop, if it has come so far."""
+        return self.exit_gate(features.astype(jnp.float32))[..., 0]
 
     def features(self, tokens: Tokens, context: Context | None = None) -> Features:
         context = context or Context()
@@ -114,9 +153,14 @@ class LanguageModel(nnx.Module):
         features, cache = self.transform(self.embed(tokens, start), Context(start), cache)
         return self.logits(features), cache
 
-    def training_flops(self, batch: int, length: int) -> int:
+    def training_flops(self, batch: int, length: int, loops: Loops | None = None) -> int:
         """Of a forward and backward pass: every block application, and attention in full."""
+        flops = {
+            name: part.training_flops(batch, length, loops if name == "core" else None)
+            for name, part in self.segments.items()
+        }
+        return sum(flops.values()) + self.head_flops(batch, length)
+
+    def head_flops(self, batch: int, length: int) -> int:
         factors = 2 * self.spec.width * bool(self.spec.factorised_width)
-        head = self.embedding.shape[1] * (self.vocab_size + factors)
-        segments = sum(part.training_flops(batch, length) for part in self.segments.values())
-        return segments + 6 * batch * length * head
+        return 6 * batch * length * self.embedding.shape[1] * (self.vocab_size + factors)

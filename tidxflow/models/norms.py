@@ -17,15 +17,19 @@ def norm_group(spec: NormSpec) -> Group:
     return Group(tensors)
 
 
-def rms_normalise(x: jax.Array) -> jax.Array:
+def rms_normalise(x: jax.Array, epsilon: float = EPSILON) -> jax.Array:
     y = x.astype(jnp.float32)
-    return (y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + EPSILON)).astype(x.dtype)
+    return (y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + epsilon)).astype(x.dtype)
 
 
 def standardise(x: jax.Array, spec: NormSpec) -> jax.Array:
     """A norm before its scale and shift."""
-    return rms_normalise(x - x.mean(-1, keepdims=True) if spec.centred else x)
+    return rms_normalise(x - x.mean(-1, keepdims=True) if spec.centred else x, spec.epsilon)
 
 
 def scale_and_shift(weights: Weights, x: jax.Array) -> jax.Array:
     return x * weights["scale"] + weights.get("shift", 0.0)
+
+
+def normalise(weights: Weights, x: jax.Array, spec: NormSpec) -> jax.Array:
+    return scale_and_shift(weights, standardise(x, spec))

@@ -11,6 +11,7 @@ from ..kernels.backends import platform
 from ..parts import Choice
 
 if TYPE_CHECKING:
+    from .injections import Injection
     from .mixers import Mixer
     from .rules import DepthRule
     from .sources import WeightSource
@@ -37,6 +38,7 @@ class NormSpec:
     width: int
     centred: bool  # A layer norm; otherwise an RMS norm.
     generated_from: str | None  # The time features that make its scale and shift, if any do.
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class BlockSpec:
     source: Choice["WeightSource"]
     norm: NormSpec
     parallel: bool
+    norms_branch: bool  # A second norm, on each mixer's output.
+    norms_sum: bool  # A second norm, on the residual stream after each mixer.
+    conditioned: bool  # The step's start and size scale each mixer's input and output.
     conv: int
     dropout: float
     lora_rank: int
@@ -55,14 +60,24 @@ class BlockSpec:
 class SegmentSpec:
     name: str
     block: BlockSpec
+    blocks: int  # Distinct ones, which each loop applies in turn.
     rule: Choice["DepthRule"]
+    injection: Choice["Injection"]
+    loop_norm: bool
     loops: int
     remat: bool
     unrolled: bool | None  # None: by its length.
 
     @property
     def parts(self) -> tuple[Choice, ...]:
-        return (self.block.source, *self.block.mixers, self.rule)
+        return (self.block.source, *self.block.mixers, self.rule, self.injection)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a loop does nothing but add its mixers' outputs to the state."""
+        block = self.block
+        extras = (self.loop_norm, block.norms_branch, block.norms_sum, block.conditioned)
+        return not (self.injection.part.injects or any(extras))
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,8 @@ class ModelSpec:
     segments: tuple[SegmentSpec, ...]
     norm: NormSpec
     tied_head: bool
+    scaled_embedding: bool
+    exit_gate: bool
     factorised_width: int | None
     learned_positions: bool
     max_positions: int | None

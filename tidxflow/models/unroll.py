@@ -11,12 +11,13 @@ from .spec import SegmentSpec
 
 
 class Layer(NamedTuple):
-    """One loop of a segment: x + step_size·block(x), or with None a step of another form."""
+    """One block in one loop: x + step_size·block(x), or with None a step of another form."""
 
     segment: SegmentSpec
     t: float
     step_size: float | None
     weights: BlockWeights  # At t, the loop's end, as NumPy arrays.
+    block: int  # Which of the segment's.
 
 
 def unroll(model: LanguageModel, loops: int | None = None) -> Iterator[Layer]:
@@ -24,7 +25,9 @@ def unroll(model: LanguageModel, loops: int | None = None) -> Iterator[Layer]:
     for segment in model.segments.values():
         spec = segment.spec
         count = loops if loops and spec == model.spec.core else spec.loops
-        size = segment.rule.step_size
+        size = segment.rule.step_size and segment.rule.step_size * spec.loops / count
+        # A smaller step scales the change that several blocks make together, and not each one's.
+        size = size if spec.is_plain and (spec.blocks == 1 or size == 1) else None
         for t in ((i + 1) / count for i in range(count)):
-            weights = jax.device_get(segment.block.at(t))
-            yield Layer(spec, t, size and size * spec.loops / count, weights)
+            for block, weights in enumerate(jax.device_get(segment.at(t, 1 / count))):
+                yield Layer(spec, t, size, weights, block)

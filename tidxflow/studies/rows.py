@@ -134,5 +134,5 @@ def gather_runs(root: Any) -> list[Row]:
 def _tells_apart(key: str) -> bool:
     may_change = key in FIELDS and about(FIELDS[key]).may_change
     return key in ("train.steps", "data.tokenizer", "model.dtype") or not (
-        may_change or key == "seed"
+        may_change or key in ("seed", "model.loops")
     )

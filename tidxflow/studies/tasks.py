@@ -66,6 +66,7 @@ class Task:
         flat, blank = self.variant.config(source | self.kept_defaults).flat(), Config().flat()
         kept = ("data.", "train.steps", "train.init_from")
         decisive = {k for k in flat if k.startswith(kept) or not about(FIELDS[k]).may_change}
+        decisive -= {"model.loops"}  # It follows from the depth.
         content = [
             {k: flat[k] for k in decisive if flat[k] != blank[k]},
             [] if self.factor else self.study.search,

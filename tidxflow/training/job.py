@@ -69,6 +69,8 @@ def _introduce(config: Config, mesh: Mesh, dataset: Dataset) -> None:
         m.depth,
         f"{count_parameters(build_model(m, dataset.tokenizer.vocab_size)):,}",
     )
+    if config.train.backprop_loops and m.inject == "none":
+        log.warning("With no model.inject, truncated loops give the input no gradient.")
     shape = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     log.info("Devices: %d × %s (%s)", mesh.size, mesh.devices.flat[0].device_kind, shape)
     log.info("Scan back end: %s", resolve_backend(m.backend))
@@ -88,7 +90,7 @@ def _summarise(program: Program, scores: JsonObject, step_seconds: float) -> Jso
         **scores,
         "step_ms": 1000 * step_seconds,
         "tokens_per_second": batch * length / step_seconds,
-        "flops_per_step": program.model.training_flops(batch, length),
+        "flops_per_step": program.flops_per_step,
         "device": program.mesh.devices.flat[0].device_kind,
         "memory_bytes": memory.program_memory(program).total,
     }

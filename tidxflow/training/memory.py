@@ -66,7 +66,10 @@ def _estimate(config: Config, vocab_size: int, mesh: Mesh, remat: bool) -> Memor
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         sublayers = model.segments["core"].block.sublayers.values()
         scores = max(part.mixer.stored_scores(length, spec.precision.dtype) for part in sublayers)
-    per_block, layers = 16 * spec.width + 4 * scores, sum(s.loops for s in spec.segments)
+    m, train = config.model, config.train
+    loops = min(train.backprop_loops or spec.core.loops, spec.core.loops)
+    per_block, layers = 16 * spec.width + 4 * scores, m.depth_with(loops)
+    remat = remat or train.loop_sampling != "fixed"  # Drawn loops always are.
     per_token = per_block + 4 * spec.width * layers if remat else per_block * layers
     return Memory(state, tokens * per_token)
 

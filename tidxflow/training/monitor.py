@@ -28,8 +28,9 @@ _TIMED_STEPS = 10_000  # The latest, of which the median is taken.
 
 def gate_values(model: LanguageModel, times: np.ndarray) -> dict[str, Gates]:
     return {
-        f"{slot}_{name}": source.precompute(times)
-        for slot, sublayer in model.segments["core"].block.sublayers.items()
+        f"{slot}_{name}" + f"_{i + 1}" * (i > 0): source.precompute(times)
+        for i, block in enumerate(model.segments["core"].blocks)
+        for slot, sublayer in block.sublayers.items()
         for name, source in sublayer.sources.items()
         if isinstance(source, Gated)
     }
@@ -90,7 +91,7 @@ class Monitor:
         config, model = program.config, program.model
         self._config, self._stats = config, stats
         self._statistics = on_mesh(lambda params: _weight_statistics(model, params), program.mesh)
-        self._flops = model.training_flops(config.train.batch_size, config.data.seq_len)
+        self._flops = program.flops_per_step
         self._peak = peak_flops(program.mesh)
         self._seconds: collections.deque[float] = collections.deque(maxlen=_TIMED_STEPS)
         # The loop is busy with the next dispatch when one ends, so another thread reads the time.

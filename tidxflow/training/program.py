@@ -1,5 +1,6 @@
 """The training step on a mesh: where its state lives, and its compiled forms."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,12 +13,14 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ..config import Config, build_model, build_optimizer
+from ..config.loops import Draw
 from ..data import Batch
 from ..kernels.backends import platform
 from ..models import declared, parameters
 from ..optimizers import Optimizer
 from ..sharding import AXES, BATCH, partition, place
-from .objectives import cross_entropy
+from .draws import Draws
+from .objectives import Given, build_objective
 from .step import Metrics, State, TrainStep
 
 _DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
@@ -53,8 +56,8 @@ class Program:
         self.config, self.mesh = config, mesh
         self.model = build_model(config.model, vocab_size)
         self.optimizer = Optimizer(build_optimizer(config), declared(self.model))
-        train = config.train
-        self._step = TrainStep(self.model, cross_entropy, self.optimizer, train.microbatches)
+        train, objective, self._draws = config.train, build_objective(config), Draws(config)
+        self._step = TrainStep(self.model, objective, self.optimizer, train.microbatches)
         periods = [train.log_every, train.eval_every]
         periods += [] if config.checkpoint.minutes else [config.checkpoint.every]
         self._stops = (*periods, train.steps)  # No dispatch runs past a multiple of these.
@@ -66,6 +69,14 @@ class Program:
         self.abstract_state = self._abstract_state()
         self.shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         self._compiled: dict[int, jax.stages.Compiled] = {}
+
+    @functools.cached_property
+    def flops_per_step(self) -> int:
+        return self._draws.flops_per_step(self.model)
+
+    def _drawn(self, first: int, count: int) -> Draw | None:
+        draws = [self._draws.at(step) for step in range(first, first + count)]
+        return jax.tree.map(lambda *values: np.stack(values), *draws)
 
     def _abstract_state(self) -> State:
         tensors, params = declared(self.model), parameters(self.model)
@@ -113,25 +124,28 @@ class Program:
         flags = place(np.tile(requests, (self.mesh.size, 1)), self._request_sharding)
         numbers = np.int32(first), np.int32(self.config.seed)
         rate = np.float32(self.config.optimizer.learning_rate)
+        draws = self._drawn(first, len(batches))
         return self.compiled(len(batches))(
-            state, jax.tree.map(spread, *batches), *numbers, rate, flags
+            state, jax.tree.map(spread, *batches), draws, *numbers, rate, flags
         )
 
     def _dispatch(
         self,
         state: State,
         batches: Batch,
+        draws: Draw | None,
         first: jax.Array,
         seed: jax.Array,
         rate: jax.Array,
         requests: jax.Array,
     ) -> tuple[State, Outcome]:
-        def step(state: State, inputs: tuple[Batch, jax.Array]) -> tuple[State, Metrics]:
-            return self._step(state, *inputs, seed, rate)
+        def step(state: State, inputs: tuple[Batch, jax.Array, Draw | None]) -> tuple[State, Metrics]:
+            batch, number, draw = inputs
+            return self._step(state, batch, number, seed, rate, Given(draw))
 
         count = len(batches.inputs)
         state, metrics = lax.scan(
-            step, state, (batches, first + jnp.arange(count)), unroll=count == 1
+            step, state, (batches, first + jnp.arange(count), draws), unroll=count == 1
         )
         is_finite = jnp.isfinite(metrics["loss"] + metrics["gradient_norm"])
         return state, Outcome(jax.tree.map(lambda x: x[-1], metrics), is_finite, requests.any(0))
@@ -150,10 +164,14 @@ class Program:
         )
         packed = rows(np.int32) if self.config.data.pack else None
         batches = Batch(rows(np.int32), rows(np.int32), rows(bool), packed)  # type: ignore[arg-type]
+        draws = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere),
+            self._drawn(1, count),
+        )
         jitted = jax.jit(
             self._dispatch, donate_argnums=0, out_shardings=(self.shardings, everywhere)
         )
-        return jitted.trace(self.abstract_state, batches, whole, whole, real, flags)
+        return jitted.trace(self.abstract_state, batches, draws, whole, whole, real, flags)
 
     def compiled(self, count: int | None = None) -> jax.stages.Compiled:
         count = count or self.steps_per_dispatch

@@ -16,7 +16,7 @@ from ..models.context import Shard
 from ..optimizers import Optimizer
 from ..parts import is_ours
 from ..sharding import BATCH, batch_shards
-from .objectives import Objective
+from .objectives import NOTHING, Given, Objective
 
 Metrics = dict[str, jax.Array]
 
@@ -56,38 +56,46 @@ class TrainStep:
     microbatches: int
 
     def __call__(
-        self, state: State, batch: Batch, step: jax.Array, seed: jax.Array, peak_rate: jax.Array
+        self,
+        state: State,
+        batch: Batch,
+        step: jax.Array,
+        seed: jax.Array,
+        peak_rate: jax.Array,
+        given: Given = NOTHING,
     ) -> tuple[State, Metrics]:
         key = jax.random.fold_in(jax.random.key(seed), step)
+        if given.draw and len(given.draw.by_row) > 1:  # So that they are split as its rows are.
+            batch = batch._replace(loops=given.draw.by_row[:, None])
         with self.model.spec.precision.products():
-            grads, averages = self._gradients(state.params, batch, key)
+            grads, averages = self._gradients(state.params, batch, key, given)
             params, optimizer, metrics = self.optimizer.update(*state, grads, step, peak_rate)
         # Not `compute`: a batch may have no scored token.
         metrics |= {name: a.total / jnp.maximum(a.count, 1) for name, a in averages.items()}
         return State(params, optimizer), metrics
 
-    def _gradients(self, params: Params, batch: Batch, key: jax.Array) -> Gradients:
+    def _gradients(self, params: Params, batch: Batch, key: jax.Array, given: Given) -> Gradients:
         mesh, targets = jax.sharding.get_abstract_mesh(), jnp.maximum(batch.scored.sum(), 1)
         shards = 1 if mesh.empty else batch_shards(mesh)
         if shards == 1 or not _sums_locally(self.model):
-            return self._accumulate(params, batch, key, targets, Shard())
+            return self._accumulate(params, batch, key, targets, given, Shard())
 
         def on_own_rows(
-            params: Params, batch: Batch, key: jax.Array, targets: jax.Array
+            params: Params, batch: Batch, key: jax.Array, targets: jax.Array, given: Given
         ) -> Gradients:
             shard = Shard(lax.axis_index(BATCH), shards)
-            return lax.psum(self._accumulate(params, batch, key, targets, shard), BATCH)
+            return lax.psum(self._accumulate(params, batch, key, targets, given, shard), BATCH)
 
         return jax.shard_map(
             on_own_rows,
-            in_specs=(P(), P(BATCH), P(), P()),
+            in_specs=(P(), P(BATCH), P(), P(), P()),
             out_specs=P(),
             axis_names={axis for axis, size in mesh.shape.items() if axis in BATCH or size == 1},
             check_vma=False,
-        )(params, batch, key, targets)
+        )(params, batch, key, targets, given)
 
     def _accumulate(
-        self, params: Params, batch: Batch, key: jax.Array, targets: jax.Array, shard: Shard
+        self, params: Params, batch: Batch, key: jax.Array, targets: jax.Array, given: Given, shard: Shard
     ) -> Gradients:
         parts = self.microbatches
 
@@ -98,11 +106,12 @@ class TrainStep:
             context = Context(
                 dropout_key=jax.random.fold_in(key, part), positions=rows.positions, shard=shard
             )
-            found = self.objective(model, rows, context)
+            found = self.objective(model, rows, context, given)
             averages = {name: Average.from_model_output(x) for name, x in found.metrics.items()}
-            averages["loss"] = Average.from_model_output(found.by_token, rows.scored)
+            for name, x in (found.terms | {"loss": found.by_token}).items():
+                averages[name] = Average.from_model_output(x, rows.scored)
             penalty = found.penalty / (parts * shard.total)
-            return averages["loss"].total / targets + penalty, averages
+            return jnp.where(rows.scored, found.trained, 0).sum() / targets + penalty, averages
 
         def gradients(part: jax.Array | int, rows: Batch) -> Gradients:
             trainable = self.optimizer.trainable(params)

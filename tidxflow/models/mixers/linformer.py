@@ -41,6 +41,7 @@ class Linformer(Attention):
             rows = lax.dynamic_slice_in_dim(weights[name], context.start, q.shape[2])
             return jnp.broadcast_to(rows, (*q.shape[:2], *rows.shape))
 
+        k, v = self.for_each_query(k), self.for_each_query(v)
         keys, values = cache or (None, None)
         scores, keys = causal_product(q, k, slots("key_slots"), keys)
         y, values = causal_product(jax.nn.softmax(scores), slots("value_slots"), v, values)

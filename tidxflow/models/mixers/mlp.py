@@ -9,13 +9,14 @@ import numpy as np
 from ...options import option
 from ..context import Activations, Cache, Context
 from ..spec import BlockSpec
-from ..tensors import Group, Weights, linear, matrix, with_biases
+from ..tensors import Group, Weights, linear, linears, matrix, with_biases
 from .base import MIXERS, Mixer, Product
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
     "gelu_tanh": jax.nn.gelu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "swiglu": jax.nn.silu,  # Of a second map, which gates the first.
 }
 
 
@@ -31,18 +32,28 @@ class MLP(Mixer):
     config: Options
     cuts_at_examples = True
 
+    @property
+    def is_gated(self) -> bool:
+        return self.config.activation == "swiglu"
+
     def groups(self) -> dict[str, Group]:
         width, biased = self.config.width, self.config.mlp_bias
         hidden = round(width * self.config.mlp_ratio)
+        inputs = dict.fromkeys(("up", "gate") if self.is_gated else ("up",), matrix(width, hidden))
         return {
-            "input": Group(with_biases({"up": matrix(width, hidden)}, biased)),
+            "input": Group(with_biases(inputs, biased), joined=self.is_gated),
             "output": Group(with_biases({"down": self.output_matrix(hidden)}, biased)),
         }
 
     def __call__(
         self, weights: Weights, x: Activations, cache: Cache, context: Context
     ) -> tuple[Activations, Cache]:
-        hidden = ACTIVATIONS[self.config.activation](linear(weights, "up", x))
+        activation = ACTIVATIONS[self.config.activation]
+        if self.is_gated:
+            up, gate = linears(weights, ("up", "gate"), x)
+            hidden = up * activation(gate)
+        else:
+            hidden = activation(linear(weights, "up", x))
         return linear(weights, "down", hidden), cache
 
     def init_cache(self, batch: int, length: int, dtype: jnp.dtype) -> Cache:

@@ -38,6 +38,7 @@ class Performer(Attention):
     def attend(
         self, weights: Weights, q: Heads, k: Heads, v: Heads, cache: Cache, context: Context
     ) -> tuple[Heads, Cache]:
+        k, v = self.for_each_query(k), self.for_each_query(v)
         directions = _random_features(self.config.features, self.head_size)
         q = q.astype(jnp.float32) * self.head_size**0.25
         k = k.astype(jnp.float32) * self.head_size**-0.25

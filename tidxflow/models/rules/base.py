@@ -1,5 +1,6 @@
 """What every depth rule is given and must provide."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -61,6 +62,12 @@ class DepthRule(nnx.Module, Part):
     ) -> Activations:
         """A step as a map of the state alone, for analysis."""
         return self.step(x, block, index)
+
+    def with_depth(self, depth: Index) -> "DepthRule":
+        """A copy whose `config.depth` is a number of loops that may have been drawn."""
+        rule = nnx.merge(*nnx.split(self))
+        rule.config = dataclasses.replace(self.config, depth=depth)
+        return rule
 
     @property
     def can_advance(self) -> bool:

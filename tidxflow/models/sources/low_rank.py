@@ -1,11 +1,13 @@
 """Low-rank terms for each layer: as a way of sharing, and as LoRA adapters."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ...options import option
+from ..spec import BlockSpec
 from ..tensors import Group, Tensor, Weights, normal, params, values
 from .base import SOURCES, Precomputed, WeightSource, layer_rows
 from .shared import Shared
@@ -44,7 +46,9 @@ class LowRank(LowRankTerms):
 
     class Options(WeightSource.Options):
         depth: int
-        rank: int = option(8, "Rank of the per-depth terms of `low_rank` sharing.", least=1)
+        rank: int = option(
+            8, "Of `low_rank`'s terms, or of every `basis`; 0 goes by `model.basis_keep`.", least=0
+        )
 
     accepts_any_t = False
     ties_matrices = has_factors = True
@@ -60,3 +64,8 @@ class LowRank(LowRankTerms):
     @classmethod
     def for_group(cls, group: Group, config: Options, slot: str) -> WeightSource:
         return cls(group, config) if group.matrices else Shared(group)
+
+    @classmethod
+    def config_problems(cls, config: Options, block: BlockSpec) -> Iterator[str]:
+        if not config.rank:
+            yield "model.rank must be at least 1. For no terms, use model.sharing=shared."

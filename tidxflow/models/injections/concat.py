@@ -1,0 +1,25 @@
+"""Huginn's adapter (Geiping et al. 2025)."""
+
+from ..context import Activations
+from ..spec import BlockSpec
+from ..tensors import matrix
+from .base import INJECTIONS, Additive
+
+
+@INJECTIONS.register
+class Concat(Additive):
+    """[h ; e]·W, with W in two halves so that e's product is made once."""
+
+    def __init__(self, config: Additive.Options, block: BlockSpec) -> None:
+        super().__init__(config, block)
+        half = matrix(config.width, config.width, 0.5**0.5)
+        self.of_state, self.of_input = half.param(), half.param()
+
+    def embedded(self, e: Activations) -> Activations:
+        return self.times(e, self.of_input)
+
+    def carried(self, state: Activations) -> Activations:
+        return self.times(state, self.of_state)
+
+    def flops(self) -> tuple[int, int]:
+        return 2 * self.config.width**2, 2 * self.config.width**2

@@ -1,0 +1,53 @@
+"""Parcae's contracting injection (Prairie et al. 2026)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..context import Activations
+from ..norms import rms_normalise
+from ..spec import BlockSpec
+from ..tensors import Tensor, constant
+from .base import INJECTIONS, Additive
+
+_FIRST_STEP = math.log(5) / 2
+
+
+@INJECTIONS.register
+class Decay(Additive):
+    """exp(-Δ·exp a)⊙h + Δ⊙(N(e)·B), with Δ = softplus(δ). The last state goes through C."""
+
+    def __init__(self, config: Additive.Options, block: BlockSpec) -> None:
+        super().__init__(config, block)
+        width = config.width
+        self.scale, self.a = Tensor((width,), constant(1.0)).param(), Tensor((width,)).param()
+        self.delta = Tensor((width,), constant(math.log(math.expm1(_FIRST_STEP)))).param()
+        # Not of the role "matrix": they get no weight decay.
+        identity = Tensor((width, width), lambda _, shape: np.eye(*shape), axes=("fsdp", None))
+        self.b, self.c = identity.param(), identity.param()
+
+    @property
+    def noise_scale(self) -> float:
+        return math.sqrt(2 / (5 * self.config.width))
+
+    @property
+    def step_size(self) -> jax.Array:
+        return jax.nn.softplus(self.delta[...])
+
+    @property
+    def decay(self) -> jax.Array:
+        return jnp.exp(-self.step_size * jnp.exp(self.a[...]))
+
+    def embedded(self, e: Activations) -> Activations:
+        return self.step_size * self.times(rms_normalise(e) * self.scale[...], self.b)
+
+    def carried(self, state: Activations) -> Activations:
+        return self.decay * state
+
+    def finish(self, state: Activations) -> Activations:
+        return self.times(state, self.c)
+
+    def flops(self) -> tuple[int, int]:
+        return 4 * self.config.width**2, 0
