@@ -10,14 +10,15 @@ from helpers import build, flags, noisy_params, prose, refuse, rows, succeed, ti
 from scipy.special import log_softmax
 
 import tidxflow
+from tidxflow.architectures.writing import stock_files
 from tidxflow.config import build_model
 from tidxflow.data import prepare
 from tidxflow.data.tokenizers import Bytes
 from tidxflow.data.vocabulary import fixed_tokenizer
 from tidxflow.inference.compression import pack, unpack
-from tidxflow.inference.generation import Generator, Sampling, _detokenize
+from tidxflow.inference.continuation import Continuation
+from tidxflow.inference.generation import Generator, Row, Sampling
 from tidxflow.inference.scoring import Scorer
-from tidxflow.interop.formats.hf import stock_files
 from tidxflow.models import Tensor, parameters, with_parameters
 from tidxflow.training.transfer import inherited_settings, starting_values
 
@@ -54,7 +55,9 @@ def test_score_covers_a_text_of_any_length(finished, tmp_path):
 def test_greedy_generation_follows_the_uncached_model(name):
     model, prompt = build(name), list(range(1, 12))
     generator = Generator(model, 32, chunk=4)
-    found = list(generator.tokens(parameters(model), prompt, Sampling(40, temperature=0)))
+    row = Row(prompt, Sampling(40, temperature=0))
+    generator.finish(parameters(model), [row])
+    found = row.tokens
     assert logits_of(model, (prompt + found)[:32]).argmax(-1)[10:].tolist() == found[:22]
     assert logits_of(model, (prompt + found)[17:49]).argmax(-1)[15:].tolist() == found[22:39]
 
@@ -77,7 +80,11 @@ def test_streamed_text_is_the_decoded_text():
     rng = np.random.default_rng(0)
     for _ in range(200):
         data = rng.choice([*"aé€😀".encode(), 255], rng.integers(12)).tolist()
-        assert "".join(_detokenize(data, Bytes())) == bytes(data).decode(errors="replace")
+        row, streamed = Continuation(Bytes(), "", Sampling(len(data))), ""
+        for token in data:
+            row.append(token)
+            streamed += row.text[len(streamed) :]
+        assert streamed == bytes(data).decode(errors="replace")
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ class Trajectory:
     """The states of [batch, time + 1] tokens through depth. The last token is only a target.
 
     Halting is left out, so every token takes every step. A fixed point is iterated plainly.
+    An injected input is held fixed after the first loop.
     """
 
     def __init__(self, model: LanguageModel, tokens: np.ndarray) -> None:
@@ -40,13 +41,16 @@ class Trajectory:
         """Compiles `use(step_map, *arrays)` once per segment, not once per layer."""
 
         @functools.partial(jax.jit, static_argnums=0)
-        def run(name: str, layer: Any, params: Params, injected: Any, *arrays: Any) -> Any:
+        def run(name: str, layer: Any, params: Params, first: Any, *arrays: Any) -> Any:
             segment = with_parameters(self.model, params).segments[name]
             return use(
-                lambda x, c=None: segment.layer_map(layer, x, injected, c or Context()), *arrays
+                lambda x, c=None: segment.layer_map(layer, x, first, c or Context()), *arrays
             )
 
-        return lambda step, *arrays: run(*step, self.params, self.states[0], *arrays)
+        def call(step: tuple[str, int], *arrays: Any) -> Any:
+            return run(*step, self.params, self.states[self.steps.index((step[0], 0))], *arrays)
+
+        return call
 
     @staticmethod
     def _inspected(step_map: Any, x: jax.Array) -> Any:

@@ -18,12 +18,18 @@ def _whole_ticks(*axes: Any) -> None:
         axis.set_major_locator(MaxNLocator(integer=True))
 
 
+def _visible(token: str) -> str:
+    return literal(repr(token)[1:-1].replace(" ", "␣"))
+
+
+def _token_ticks(panel: Axes, tokens: list[str]) -> None:
+    names = list(map(_visible, tokens))
+    panel.set_xticks(range(len(names)), names, fontsize=7, rotation=90 * (max(map(len, names)) > 2))
+
+
 def _token_bars(panel: Axes, values: Any, tokens: list[str], label: str) -> None:
     panel.bar(range(len(values)), values)
-    names = [literal(repr(token)[1:-1].replace(" ", "␣")) for token in tokens[: len(values)]]
-    panel.set_xticks(
-        range(len(values)), names, fontsize=7, rotation=90 * (max(map(len, names)) > 2)
-    )
+    _token_ticks(panel, tokens[: len(values)])
     panel.set(xlabel="input token", ylabel=label)
 
 
@@ -144,4 +150,51 @@ def loss_surface(numbers: Numbers) -> Figure:
     figure.colorbar(contours, label="loss (nats per token)")
     panel.plot(0, 0, "w+")
     panel.set(xlabel="first direction", ylabel="second direction")
+    return figure
+
+
+def loop_loss(numbers: Numbers) -> Figure:
+    figure, (panel,) = panels(1, size=(6, 3.4))
+    stopped = numbers["stopped"]
+    panel.plot(range(1, len(stopped) + 1), stopped, "x--", label="read out early")
+    if numbers["loops"]:
+        panel.plot(numbers["loops"], numbers["run"], "o-", label="run with these loops")
+    panel.set(xlabel="loops", ylabel="loss (nats per token)")
+    panel.legend(frameon=False)
+    _whole_ticks(panel.xaxis)
+    return figure
+
+
+def convergence(numbers: Numbers) -> Figure:
+    figure, axes = panels(2)
+    labels = {"state": "relative change of the state", "prediction": "KL from the last loop (nats)"}
+    for panel, (name, label) in zip(axes, labels.items(), strict=True):
+        panel.plot(range(2, len(numbers[name]) + 2), np.maximum(numbers[name], 1e-9), "o-")
+        panel.set(xlabel="loop", ylabel=label, yscale="log")
+        _whole_ticks(panel.xaxis)
+    return figure
+
+
+def loop_predictions(numbers: Numbers) -> Figure:
+    chances = np.array(numbers["probability"])
+    loops = np.unique(np.linspace(0, len(chances) - 1, 12).round().astype(int))
+    is_long = max(len(_visible(text)) for row in numbers["outputs"] for text in row) > 2
+    figure, (panel,) = panels(1, size=(9, 1.2 + (0.6 if is_long else 0.25) * len(loops)))
+    image = panel.imshow(chances[loops], "Blues", vmin=0, vmax=1, aspect="auto")
+    for (row, column), chance in np.ndenumerate(chances[loops]):
+        text, colour = numbers["outputs"][loops[row]][column], "white" if chance > 0.6 else "black"
+        style = {"fontsize": 7, "color": colour, "rotation": 90 * is_long}
+        panel.text(column, row, _visible(text[:9]), style, ha="center", va="center")
+    _token_ticks(panel, numbers["tokens"][: chances.shape[1]])
+    panel.set_yticks(range(len(loops)), loops + 1)
+    panel.set(xlabel="input token", ylabel="loop")
+    panel.grid(False)
+    figure.colorbar(image, label="probability")
+    return figure
+
+
+def loops_by_token(numbers: Numbers) -> Figure:
+    figure, (panel,) = panels(1, size=(9, 3))
+    _token_bars(panel, numbers["loops"], numbers["tokens"], "loops")
+    _whole_ticks(panel.yaxis)
     return figure

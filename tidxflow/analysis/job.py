@@ -8,16 +8,18 @@ import numpy as np
 
 from ..aliases import JsonObject, Location
 from ..config import build_model
-from ..data import Generated, Mixture
+from ..data import Batch, Generated, Mixture
 from ..data.windows import evaluation_windows, gather, spread
 from ..errors import UserError
+from ..inference.stored import Stored, open_stored
 from ..inference.trained import load
 from ..models import parameters, with_parameters
 from ..pages import Section, page, save_figure
 from ..workdir import Workdir
-from ..workdir.storage import to_json, write_whole
+from ..workdir.storage import as_path, to_json, write_whole
 from . import figures, weights
 from .dynamics import Trajectory
+from .looping import SETTLED, Looping
 
 log = logging.getLogger(__name__)
 _TEXT_TOKENS = 48
@@ -43,6 +45,24 @@ CAPTIONS = {
         "Each step's largest Jacobian singular value on the text, which bounds its Lipschitz "
         "constant from below, and the norm of the loss's gradient in the state at each depth.",
     ),
+    "loop_loss": (
+        "Loss against loops",
+        "On validation windows: run with that many loops, and read out after that many of the "
+        "trained number.",
+    ),
+    "convergence": (
+        "Convergence",
+        "Each loop's change of the state, over the state's norm, and of the prediction. Means "
+        "over validation tokens.",
+    ),
+    "loop_predictions": (
+        "Prediction at each loop",
+        "The likeliest output at each token of the text, shaded by its probability.",
+    ),
+    "loops_by_token": (
+        "Loops used by token",
+        f"Loops until the prediction moves by a KL below {SETTLED}, as with --exit_threshold.",
+    ),
     "loss_surface": (
         "Loss surface",
         "Validation loss along two random directions, in units of each tensor's own norm.",
@@ -64,24 +84,45 @@ def _validation_rows(folder: Workdir, length: int) -> tuple[np.ndarray, np.ndarr
     return rows, rows[len(rows) // 2]
 
 
+def _loop_batch(folder: Stored, rows: np.ndarray) -> Batch:
+    """The rows with their next tokens as targets, or a task's examples with their own."""
+    if folder.record().config.data.is_task:
+        split = folder.split("validation")
+        assert isinstance(split, Generated)
+        return split.held_out(range(_WINDOWS**2), split.task.positions(split.size))
+    return Batch.of_next_tokens(rows, np.ones(rows.shape, bool))
+
+
 def analyze(
-    workdir: Location, step: str = "latest", text: str | None = None, trust_code: bool = False
+    workdir: Location,
+    step: str = "latest",
+    text: str | None = None,
+    trust_code: bool = False,
+    output: Location | None = None,
 ) -> JsonObject:
-    folder, trained = Workdir(workdir), load(workdir, step, trust_code=trust_code)
-    folder.trusted_record(trust_code, "data.")
+    folder = open_stored(workdir)
+    folder.trusted_record(trust_code, ("model.", "data."))
+    if text is None and not folder.has_corpus:
+        raise UserError(f"{workdir} comes with no corpus. Give --text_file.")
+    trained = load(folder, step, trust_code=trust_code)
     exact = trained.config.model.replace(backend="xla", dtype="float32", remat=False)
     model = with_parameters(
         build_model(exact, trained.tokenizer.vocab_size), parameters(trained.model)
     )
     length = min(trained.config.data.seq_len, 128)
-    rows, tokens = _validation_rows(folder, length)
     if text is not None:
         tokens = np.array(trained.tokenizer.encode(text.rstrip("\n")), np.int32)
-    tokens = tokens[-min(length, _TEXT_TOKENS) - 1 :]
+    rows, middle = (
+        _validation_rows(folder, length)
+        if folder.has_corpus
+        else (tokens[None, : length + 1], None)
+    )
+    tokens = (middle if text is None else tokens)[-min(length, _TEXT_TOKENS) - 1 :]  # type: ignore[index]
     if len(tokens) < 3:
         raise UserError("The text to analyse needs at least three tokens.")
-    output = folder.path / "analysis"
-    output.mkdir(exist_ok=True)
+    place = as_path(output or ("analysis" if folder.is_read_only else folder.path / "analysis"))
+    place.mkdir(parents=True, exist_ok=True)
+    labels = {"tokens": [trained.tokenizer.decode([token]) for token in tokens.tolist()]}
 
     analyses = {
         "base_weights": lambda: weights.base_weights(model),
@@ -89,10 +130,20 @@ def analyze(
         "weight_norms": lambda: weights.weight_norms(folder.metrics()),
         "spectra": lambda: weights.spectra(model),
     }
+    if model.spec.core.loops > 1:
+        held_out = _loop_batch(folder, rows)
+        looping = Looping(trained.config.model.replace(backend="xla", dtype="float32"), model)
+        analyses |= {
+            "loop_loss": lambda: looping.loss(held_out),
+            "convergence": lambda: looping.convergence(held_out.inputs),
+            "loop_predictions": lambda: (
+                looping.predictions(tokens[:-1], trained.tokenizer) | labels
+            ),
+            "loops_by_token": lambda: looping.loops_by_token(tokens[:-1]) | labels,
+        }
     # The rest step the state alone, which a rule that carries more may not allow.
     if model.segments["core"].rule.can_advance:
         one, many = Trajectory(model, tokens[None]), Trajectory(model, rows)
-        labels = {"tokens": [trained.tokenizer.decode([token]) for token in tokens.tolist()]}
         analyses |= {
             "attribution": lambda: one.attribution() | labels,
             "sensitivity": lambda: one.sensitivity() | labels,
@@ -114,10 +165,10 @@ def analyze(
             sections.append(Section(title, "This model has nothing of the kind."))
             continue
         numbers = json.loads(json.dumps(found, default=lambda array: array.tolist()))
-        write_whole(output / f"{name}.json", to_json(numbers))
+        write_whole(place / f"{name}.json", to_json(numbers))
         sections.append(
-            Section(title, caption, png=save_figure(getattr(figures, name)(numbers), output, name))
+            Section(title, caption, png=save_figure(getattr(figures, name)(numbers), place, name))
         )
         made.append(name)
-    write_whole(output / "index.html", page(f"{exact.name} at step {trained.step}", sections))
-    return {"step": trained.step, "page": str(output / "index.html"), "figures": made}
+    write_whole(place / "index.html", page(f"{exact.name} at step {trained.step}", sections))
+    return {"step": trained.step, "page": str(place / "index.html"), "figures": made}

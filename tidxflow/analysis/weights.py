@@ -25,11 +25,13 @@ def base_weights(model: LanguageModel) -> JsonObject:
     params = parameters(model)
     found: JsonObject = {}
     for name, tensor in declared(model).items():
-        if tensor.role == "matrix" and name.startswith("core."):
+        if tensor.role == "matrix" and name.startswith("core.block."):
             matrix = np.asarray(params[name]).reshape(-1, *tensor.shape[-2:])[0]
-            label = f"{name.split('.')[2]} {name.rsplit('.', 1)[1]}"
-            found.setdefault(label, matrix[:_HEATMAP_SIZE, :_HEATMAP_SIZE])
-    return found
+            found.setdefault(f"{name.split('.')[2]} {name.rsplit('.', 1)[1]}", matrix)
+    if not found:  # It stores only factors.
+        for slot, own in model.segments["core"].block.at(_times(model)[0]).items():
+            found |= {f"{slot} {name}": x for name, x in own.mixer.items() if x.ndim == 2}
+    return {name: np.asarray(x)[:_HEATMAP_SIZE, :_HEATMAP_SIZE] for name, x in found.items()}
 
 
 def gates(model: LanguageModel) -> JsonObject:
@@ -49,7 +51,8 @@ def spectra(model: LanguageModel) -> JsonObject:
     found: dict[str, list[np.ndarray]] = {}
     sublayers = model.segments["core"].block.sublayers
     for layer in unroll(model, len(_times(model))):
-        for slot, weights in layer.weights.items() if layer.segment == model.spec.core else ():
+        is_first = layer.segment == model.spec.core and not layer.block
+        for slot, weights in layer.weights.items() if is_first else ():
             for name, product in sublayers[slot].mixer.circuits(weights.mixer).items():
                 by_head = [product_spectrum(*pair) for pair in zip(*product, strict=True)]
                 found.setdefault(f"{name} ({slot} mixer)", []).append(np.stack(by_head))

@@ -57,16 +57,12 @@ def eval(args: Namespace) -> Result:
     _start_jax(args)
     from ..training import evaluation
 
-    options = {
-        "split": args.split,
-        "stride": args.stride,
-        "depth": args.depth,
-        "data": args.overrides,
-        "trust_code": args.trust_code,
-    }
+    request = evaluation.Request(
+        args.split, args.stride, args.depth, args.loops or (), args.overrides
+    )
     if args.watch:
-        return evaluation.watch(args.workdir, **options)
-    return evaluation.evaluate(args.workdir, args.step, **options)
+        return evaluation.watch(args.workdir, request, args.trust_code)
+    return evaluation.evaluate(args.workdir, args.step, request, args.trust_code)
 
 
 def score(args: Namespace) -> Result:
@@ -74,7 +70,7 @@ def score(args: Namespace) -> Result:
     _start_jax(args)
     from ..inference.trained import load
 
-    return load(args.workdir, args.step, trust_code=args.trust_code).score(text)
+    return load(args.workdir, args.step, loops=args.loops, trust_code=args.trust_code).score(text)
 
 
 def generate(args: Namespace) -> Result:
@@ -82,13 +78,17 @@ def generate(args: Namespace) -> Result:
     from ..inference.generation import Sampling
     from ..inference.trained import load
 
-    sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
-    stream = load(args.workdir, args.step, trust_code=args.trust_code)._stream(
-        args.prompt, sampling
-    )
+    drawing = (args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
+    sampling = Sampling(*drawing, tuple(args.stop or ()), args.exit_threshold)
+    trained = load(args.workdir, args.step, loops=args.loops, trust_code=args.trust_code)
+    stream = trained._stream(args.prompt, sampling)
     prompt = args.prompt.encode(errors="surrogateescape").decode(errors="replace")
+
+    def loops() -> JsonObject:
+        return {"mean_loops": trained.mean_loops} if args.exit_threshold else {}
+
     if not sys.stdout.isatty():
-        return {"prompt": prompt, "text": "".join(stream)}
+        return {"prompt": prompt, "text": "".join(stream)} | loops()
     print(prompt, end="", flush=True)
     for piece in stream:  # A model's control characters must not drive the terminal.
         print(
@@ -97,7 +97,7 @@ def generate(args: Namespace) -> Result:
             flush=True,
         )
     print()
-    return None
+    return loops() or None
 
 
 def prepare(args: Namespace) -> Result:
@@ -174,12 +174,21 @@ def export(args: Namespace) -> Result:
     )
 
 
+def convert(args: Namespace) -> Result:
+    _start_jax(args)
+    from ..interop.convert import convert
+
+    names = ("step", "keep", "calibration_tokens", "eval_windows", "trust_code")
+    options = {name: getattr(args, name) for name in names}
+    return convert(args.workdir, args.output, args.overrides, **options)
+
+
 def analyze(args: Namespace) -> Result:
     text = _text(args) if args.text_file else None
     _start_jax(args)
     from ..analysis.job import analyze
 
-    return analyze(args.workdir, args.step, text, args.trust_code)
+    return analyze(args.workdir, args.step, text, args.trust_code, args.output)
 
 
 def study(args: Namespace) -> Result:

@@ -29,7 +29,7 @@ def lengths(text: str) -> list[int]:
 
 
 def _flag(doc: str, default: Any = None, **options: Any) -> JsonObject:
-    default = False if "action" in options else default
+    default = False if options.get("action") == "store_true" else default
     return {
         "help": doc + (f" (default: {default})" if default else ""),
         "default": default,
@@ -42,7 +42,10 @@ _PRINT_CONFIG = _flag("show the resolved config and exit", action="store_true")
 _WORKDIR = _flag("the run's folder", metavar="DIR")
 _STEP = _flag("latest, best or a number", "latest")
 _TRUST = _flag("import any code that a stored config names", action="store_true")
-_READS = {"workdir": _WORKDIR, "step": _STEP, "trust_code": _TRUST}
+_SOURCE = _flag("a run's folder, an export, hf:NAME or pretrained:NAME", metavar="DIR")
+_LOOPS = _flag("run the core this often", type=positive_number)
+_OUTPUT = _flag("a new or empty folder", metavar="DIR")
+_READS = {"workdir": _SOURCE, "step": _STEP, "trust_code": _TRUST}
 _CONFIGURED = {"config": _CONFIG, "print_config": _PRINT_CONFIG}
 
 COMMANDS: dict[str, tuple[str, JsonObject]] = {
@@ -67,12 +70,17 @@ COMMANDS: dict[str, tuple[str, JsonObject]] = {
             "watch": _flag("score each checkpoint of a live run", action="store_true"),
             "stride": _flag("slide the window by this many tokens", 0, type=positive_number),
             "depth": _flag("use another number of depth steps", type=positive_number),
+            "loops": _flag("run the core this often; for several, such as 1,2,4", type=lengths),
         },
     ),
     "score": (
         "Print the log-probability of each token of a text.",
         _READS
-        | {"text_file": _flag("the text", metavar="FILE"), "encoding": _flag("if not UTF-8", "")},
+        | {
+            "text_file": _flag("the text", metavar="FILE"),
+            "encoding": _flag("if not UTF-8", ""),
+            "loops": _LOOPS,
+        },
     ),
     "generate": (
         "Continue a prompt.",
@@ -84,6 +92,11 @@ COMMANDS: dict[str, tuple[str, JsonObject]] = {
             "top_k": _flag("sample among the k likeliest; 0 is off", 0, type=whole_number),
             "top_p": _flag("sample among the likeliest that hold this share", 1.0, type=float),
             "seed": _flag("seeds the sampling", 0, type=whole_number),
+            "stop": _flag("end before this text; may be repeated", action="append", metavar="TEXT"),
+            "loops": _LOOPS,
+            "exit_threshold": _flag(
+                "stop a token's loops once its prediction moves by a KL below this", 0.0, type=float
+            ),
         },
     ),
     "prepare": (
@@ -119,10 +132,23 @@ COMMANDS: dict[str, tuple[str, JsonObject]] = {
         "Write a checkpoint as safetensors, with its config, tokenizer and a model card.",
         _READS
         | {
-            "output": _flag("a new or empty folder", metavar="DIR"),
-            "format": _flag("such as hf, a stock architecture", "tidxflow"),
+            "output": _OUTPUT,
+            "format": _flag("tidxflow, onnx, or hf for a stock architecture", "tidxflow"),
             "quantize": _flag("pack the weights", choices=("int8", "int4")),
             "prune": _flag("share of the weights to zero", 0.0, type=float, metavar="FRACTION"),
+        },
+    ),
+    "convert": (
+        "Tie a model's layers as --config.model.* keys say, with no training. --config.data.* "
+        "keys name the corpus to fit to.",
+        _READS
+        | {
+            "output": _OUTPUT,
+            "keep": _flag("choose ranks for this share of the block parameters", type=float),
+            "calibration_tokens": _flag(
+                "training tokens to fit to; 0 fits the bare weights", 32768, type=whole_number
+            ),
+            "eval_windows": _flag("validation windows to score; 0 is all", 0, type=whole_number),
         },
     ),
     "analyze": (
@@ -131,6 +157,7 @@ COMMANDS: dict[str, tuple[str, JsonObject]] = {
         | {
             "text_file": _flag("the text to look at; by default, validation text", metavar="FILE"),
             "encoding": _flag("if that file is not UTF-8", ""),
+            "output": _flag("the page's folder; by default, analysis/ in the run's", metavar="DIR"),
         },
     ),
     "study": (
@@ -155,6 +182,7 @@ COMMANDS: dict[str, tuple[str, JsonObject]] = {
     ),
 }
 _REQUIRED = {"score": ["text_file"], "plan": ["target"], "export": ["output"], "study": ["config"]}
+_REQUIRED["convert"] = ["output"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -207,7 +235,10 @@ def _take_overrides(words: list[str]) -> tuple[JsonObject, list[str]]:
 def _find_command(words: list[str]) -> str | None:
     """Removes and returns the first word that is neither a flag nor a flag's value."""
     switches = {
-        f"--{name}" for _, flags in COMMANDS.values() for name, o in flags.items() if "action" in o
+        f"--{name}"
+        for _, flags in COMMANDS.values()
+        for name, o in flags.items()
+        if o["default"] is False
     }
     is_value = False
     for i, word in enumerate(words):
@@ -238,7 +269,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if name == "--config":
             raise UserError(f"{command} reads its config from the workdir: drop --config.")
         raise unknown(f"{command} flag", name, [f"--{flag}" for flag in flags])
-    if overrides and "config" not in flags and command != "eval":
+    if overrides and "config" not in flags and command not in ("eval", "convert"):
         raise UserError(
             f"{command} reads its config from the workdir: drop --config.{next(iter(overrides))}."
         )

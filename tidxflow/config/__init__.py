@@ -1,6 +1,14 @@
 """Configs: an editable ConfigDict at the edge, a frozen flat Config, and typed specs below."""
 
-from .build import at_depth, at_length, at_loops, build_model, build_optimizer, build_spec, build_task
+from .build import (
+    at_depth,
+    at_length,
+    at_loops,
+    build_model,
+    build_optimizer,
+    build_spec,
+    build_task,
+)
 from .files import get_config
 from .resolve import make_config, resolve
 from .schema import Config, DataConfig, MeshConfig, ModelConfig, OptimizerConfig

@@ -20,5 +20,3 @@ def with_options_of(*registries: Registry) -> Callable[[type[Section]], type[Sec
         return section
 
     return extend
-
-

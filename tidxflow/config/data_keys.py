@@ -114,5 +114,3 @@ class DataConfig:
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
-
-

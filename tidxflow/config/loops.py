@@ -50,7 +50,7 @@ class LoopSampler:
         return np.full(count, loops) if self.is_fixed else rng.poisson(loops, count)
 
     def _shortcut(self, rng: np.random.Generator) -> list[int]:
-        """LoopFormer's: each step is uniform over the sizes that leave a unit for each later one."""
+        """LoopFormer's: a step is uniform over the sizes that leave a unit for each later one."""
         units, bounds = self.config.model.loops, [0]
         for later in reversed(range(1, rng.integers(1, units))):
             bounds.append(int(rng.integers(bounds[-1] + 1, units - later + 1)))

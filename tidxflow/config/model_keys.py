@@ -19,7 +19,10 @@ class ModelConfig:
         "tis", "The named model. It decides every key that is left unset.", inherited=False
     )
     recipe: str = key(
-        "best", "Which form of the named model.", ("best", "reference", "stock", "llama"), inherited=False
+        "best",
+        "Which form of the named model.",
+        ("best", "reference", "stock", "llama"),
+        inherited=False,
     )
     width: int = key(256, "Size of the residual stream.", least=2)
     depth: int = key(
@@ -42,7 +45,9 @@ class ModelConfig:
     sharing: str = key(
         "none", "Where a tensor comes from at depth t.", (*SOURCES.parts,), plugin=USERS_CLASS
     )
-    first_mixer: str = key("attention", "A block's first mixer.", (*MIXERS.parts,), plugin=USERS_CLASS)
+    first_mixer: str = key(
+        "attention", "A block's first mixer.", (*MIXERS.parts,), plugin=USERS_CLASS
+    )
     second_mixer: str = key(
         "mlp", "A block's second mixer.", (*MIXERS.parts, "none"), plugin=USERS_CLASS
     )
@@ -149,5 +154,3 @@ class ModelConfig:
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
-
-

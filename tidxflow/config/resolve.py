@@ -11,13 +11,14 @@ from ..optimizers import OPTIMIZERS
 from ..parts import Part
 from ..tasks import TASKS
 from . import catalog, rules
-from .build import build_optimizer, build_task
+from .build import at_length, build_optimizer, build_task
 from .schema import FIELDS, REVISED, Config, DataConfig, ModelConfig, checked, flatten, nest
 
 # Size presets set these for any model, so a model that has no use for one may still be given it.
 _SIZE_KEYS = ("model.heads", "model.depth", "model.loops", "model.remat", "data.seq_len")
 _FEWEST_LOOPS = 2  # Of a size preset, so that a looped model still loops.
 _USERS_RATE = 2e-3
+_FROM_THE_RUN = ("data.tokenizer", "data.vocab_size", "data.pack")
 _ALWAYS_SET = ("name", "recipe", "width", "depth", "heads", "dropout")
 
 
@@ -88,7 +89,7 @@ def _model_defaults(chosen: Mapping[str, Any]) -> Settings:
 
 
 def _settle_depth(chosen: Settings, defaults: Settings, overrides: Settings) -> Settings:
-    """Keeps one of the depth and the loops. A config always has a depth, so the loops come first."""
+    """Keeps one of the depth and the loops. Every config has a depth, so the loops come first."""
     draft = Config().updated(defaults | chosen)
     if "model.depth" in overrides:
         depth = draft.model.depth_with(overrides.get("model.loops", 0))
@@ -116,6 +117,49 @@ def _task_positions(data: DataConfig) -> int:
     return task.positions(data.task_length)
 
 
+def _given(chosen: Settings, values: Settings, overrides: Settings) -> frozenset[str]:
+    """Every config has a size. That of a preset, or the default one, is not the user's own."""
+    usual = [Config().flat(), *catalog.PRESETS.values()]
+    size = {key: values.get(key) for key in ("model.width", "model.depth", "model.heads")}
+    is_usual = any(size.items() <= settings.items() for settings in usual)
+    return frozenset(chosen.keys() - (size.keys() - overrides.keys() if is_usual else set()))
+
+
+def with_other_data(config: Config, keys: Settings, command: str) -> Config:
+    """A stored config with the corpus or the lengths that `data.*` keys name."""
+    keys, own = {key: checked(key, value) for key, value in keys.items()}, config.data
+    for key, value in keys.items():
+        rules.check_limit(key, value)
+        if not key.startswith("data.") or key in _FROM_THE_RUN:
+            raise UserError(
+                f"{command} takes {key} from the run. Only the corpus and lengths can change."
+            )
+    if own.is_task:
+        if keys.keys() - {"data.task_length"}:
+            raise UserError(
+                f"For a run on a generated task, {command} takes only data.task_length."
+            )
+        data = config.updated(keys).data
+        length = build_task(own, data.task_length).positions(data.task_length)
+    else:
+        length = keys.pop("data.seq_len", own.seq_len)
+        data = resolve({}, keys).data if keys else own
+        if data.is_task:
+            raise UserError(f"{data.name} has tokens of its own, which this run never saw.")
+        kept = [
+            key.removeprefix("data.")
+            for key in (*_FROM_THE_RUN, "data.chat_template")
+            if key not in keys
+        ]
+        data = dataclasses.replace(data, **{name: getattr(own, name) for name in kept})
+    model = at_length(config.model, length)
+    if 0 < model.max_positions < length:
+        raise UserError(
+            f"This model has learned {model.max_positions} positions, and that needs {length}."
+        )
+    return dataclasses.replace(config, model=model, data=dataclasses.replace(data, seq_len=length))
+
+
 def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     """Fills in a config's unset keys, applies dotted `overrides` and checks the result."""
     overrides = {name: checked(name, value) for name, value in (overrides or {}).items()}
@@ -132,7 +176,7 @@ def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     rules.check_limit("model.depth", draft.model.depth)
     rules.check_data_name(draft.data)
     defaults |= _optimizer_defaults(draft) | {"data.rules": 1 + rules.reads_files(draft.data)}
-    result = Config(given=frozenset(chosen)).updated(defaults | chosen)
+    result = Config(given=_given(chosen, values, overrides)).updated(defaults | chosen)
 
     unused = rules.unused_keys(result)
     for name, need in unused.items():

@@ -99,6 +99,7 @@ def unused_keys(config: Config) -> dict[str, str]:
             ("loop_spread", t.loop_sampling == "poisson", "train.loop_sampling=poisson"),
             ("extra_loops", t.loop_sampling == "length", "train.loop_sampling=length"),
             ("consistency_weight", t.shortcut_weight, "train.shortcut_weight"),
+            ("distill_weight", t.distill_from, "train.distill_from"),
             ("exit_entropy", m.exit_gate, "model.exit_gate"),
         ),
     }
@@ -119,7 +120,11 @@ def check_data_name(data: DataConfig) -> None:
 def check(config: Config) -> None:
     """Refuses a combination that makes no sense, with the reason."""
     check_data_name(config.data)
-    for problem in (*loops.problems(config), *_model_problems(config.model), *_run_problems(config)):
+    for problem in (
+        *loops.problems(config),
+        *_model_problems(config.model),
+        *_run_problems(config),
+    ):
         raise UserError(problem)
 
 

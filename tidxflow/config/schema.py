@@ -46,8 +46,13 @@ class TrainConfig:
         may_change=True,
     )
     init_from: str = key(
-        "", "A workdir, an export or `hf:NAME` whose weights to start from.", may_change=True
+        "",
+        "A workdir, an export, `hf:NAME` or `pretrained:NAME` whose weights to start from. "
+        "`DIR@best` or `DIR@500` picks a checkpoint.",
+        may_change=True,
     )
+    distill_from: str = key("", "A teacher, named in the same way, whose KL is added to the loss.")
+    distill_weight: float = key(1.0, "Weight of that KL, beside the cross-entropy's 1.", above=0)
 
     loop_sampling: str = key(
         "fixed",

@@ -26,7 +26,7 @@ from .vocabulary import fit_tokenizer, fixed_tokenizer
 from .writing import write_split
 
 log = logging.getLogger(__name__)
-_LAYOUT = 2  # Raise it when the same files would give other tokens.
+_LAYOUT = 3  # Raise it when the same files would give other tokens.
 
 
 def _source(config: DataConfig) -> Source:

@@ -13,7 +13,7 @@ import jinja2.sandbox
 
 from ..config import DataConfig
 from ..errors import UserError
-from .hub import hub_file
+from .hub import hub_file, hub_settings
 from .text import Piece, Turn
 
 _OUR_TOKENIZERS = ("byte", "char", "word", "bpe")
@@ -41,14 +41,8 @@ def find_template(config: DataConfig) -> Template | None:
 @functools.cache
 def _template_of(tokenizer: str) -> Template | None:
     path = Path(tokenizer).expanduser()
-    place, settings = str(path.parent) if path.is_file() else tokenizer, {}
-    # A folder may lack the file. From the Hub, a failure must not pass for its absence.
-    if not path.exists() or Path(place, "tokenizer_config.json").expanduser().exists():
-        file = hub_file(place, "tokenizer_config.json")
-        try:
-            settings = dict(json.loads(file.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise UserError(f"{file} is not a JSON object: {error}.") from None
+    place = str(path.parent) if path.is_file() else tokenizer
+    settings = hub_settings(place, "tokenizer_config.json")
     source = settings.get("chat_template")
     if isinstance(source, list):
         source = next((own["template"] for own in source if own["name"] == "default"), None)

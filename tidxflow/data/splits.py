@@ -21,6 +21,8 @@ class Split:
         stats: `tokens`, `examples`, `dtype` and a `fingerprint` of the text; the `scored_tokens`,
             `bytes` and `words` of all but the prompts; whether the tokens are `lossless`, and
             whether they are a `chat`; and a `checksum`, which the first release did not write.
+            With prompts, also whether a line break ends each completion and comes nowhere else
+            (`one_line`), and whether a token spans a prompt's end (`joined`).
     """
 
     tokens: np.ndarray

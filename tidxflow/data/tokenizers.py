@@ -28,13 +28,23 @@ class Tokenizer:
     kind: str
     vocab_size: int
     end_id: int | None = None  # Without an end token, a line break ends a document.
+    start_ids: tuple[int, ...] = ()  # They begin each document.
     definition: Any = None
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """Any of them ends a generated text."""
+        return () if self.end_id is None else (self.end_id,)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0].tolist()
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
         raise NotImplementedError
+
+    def encode_together(self, texts: Sequence[str]) -> tuple[list[np.ndarray], bool]:
+        """The tokens of the joined texts, by the text in which each ends; and if one spans two."""
+        return self.encode_all(texts), False
 
     def decode(self, ids: Iterable[int]) -> str:
         """Bytes that are not valid UTF-8 become U+FFFD."""
@@ -55,6 +65,10 @@ class Tokenizer:
     @functools.cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
+
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        """Whether the two give any text the same ids."""
+        return self.fingerprint == other.fingerprint
 
     def to_huggingface(self) -> Any:
         """The same tokenizer as a `tokenizers.Tokenizer`."""
@@ -169,25 +183,68 @@ class Symbols(Tokenizer):
         return result
 
 
+def _built(definition: JsonObject) -> Any:
+    import tokenizers
+
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
 class HuggingFace(Tokenizer):
-    """Any `tokenizers` definition, our own trained BPE included."""
+    """Any `tokenizers` definition, our own trained BPE included.
+
+    Its key "declared" holds the `start_ids`, `end_ids` and `vocab_size` that the files around it
+    give, where they are not what the definition alone suggests.
+    """
 
     kind = "huggingface"
     _END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", END_OF_LINE, "[EOS]", "[SEP]")
 
     def __init__(self, definition: JsonObject) -> None:
-        import tokenizers
-
         self.definition = definition | {"truncation": None, "padding": None}
-        self._inner = tokenizers.Tokenizer.from_str(json.dumps(self.definition))
-        self.vocab_size = max(self._inner.get_vocab().values()) + 1
+        self._own = {key: value for key, value in self.definition.items() if key != "declared"}
+        self._inner, declared = _built(self._own), definition.get("declared", {})
+        self.vocab_size = declared.get("vocab_size", max(self._inner.get_vocab().values()) + 1)
         special = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
-        self.end_id = next((special[name] for name in self._END_TOKENS if name in special), None)
+        usual = [special[name] for name in self._END_TOKENS if name in special][:1]
+        self._end_ids = tuple(declared.get("end_ids", usual))
+        self.end_id = next(iter(self._end_ids), None)
+        self.start_ids = tuple(declared.get("start_ids", ()))
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        return self._end_ids
+
+    def declaring(self, **facts: Any) -> "HuggingFace":
+        new = {name: value for name, value in facts.items() if value != getattr(self, name)}
+        declared = self.definition.get("declared", {}) | new
+        return HuggingFace(self._own | {"declared": declared}) if new else self
+
+    def has_tokens_of(self, other: Tokenizer) -> bool:
+        return isinstance(other, HuggingFace) and self._own == other._own
 
     def encode_all(self, texts: Sequence[str]) -> list[np.ndarray]:
-        valid = [text.encode(errors="replace").decode() for text in texts]
-        encodings = self._inner.encode_batch_fast(valid, add_special_tokens=False)
+        encodings = self._inner.encode_batch_fast(
+            list(map(_valid, texts)), add_special_tokens=False
+        )
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    @functools.cached_property
+    def _locating(self) -> Any:
+        """A post-processor may trim the spaces from tokens' offsets."""
+        return _built(self._own | {"post_processor": None})
+
+    def encode_together(self, texts: Sequence[str]) -> tuple[list[np.ndarray], bool]:
+        found = self._locating.encode(_valid("".join(texts)), add_special_tokens=False)
+        starts, ends = np.array(found.offsets, int).reshape(-1, 2).T
+        cuts = np.cumsum([len(text) for text in texts[:-1]])
+        spans = ((starts[:, None] < cuts) & (cuts < ends[:, None])).any()
+        return np.split(np.array(found.ids, np.int32), np.searchsorted(ends, cuts, "right")), bool(
+            spans
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._inner.decode(list(ids), skip_special_tokens=False)

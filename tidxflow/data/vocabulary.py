@@ -10,9 +10,9 @@ from pathlib import Path
 from ..config import DataConfig
 from ..errors import UserError, unknown
 from . import tokenizers
-from .hub import hub_file
+from .published import published_tokenizer
 from .text import Reader, head, parts
-from .tokenizers import END_OF_LINE, END_OF_TEXT, TOKENIZER_FILE, UNKNOWN, Tokenizer
+from .tokenizers import END_OF_LINE, END_OF_TEXT, UNKNOWN, Tokenizer
 
 FITTED = ("char", "word", "bpe")
 _BPE_SIZE = 8192
@@ -38,7 +38,7 @@ def fixed_tokenizer(name: str) -> Tokenizer | None:
         raise unknown("data.tokenizer", name, ["byte", *FITTED])
     if name.endswith(".json"):
         raise UserError(f"There is no tokenizer file {name}.")
-    return tokenizers.read_tokenizer(hub_file(name, TOKENIZER_FILE))
+    return published_tokenizer(name)
 
 
 def _texts(read: Reader, config: DataConfig, limit: float = 0) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,12 +18,14 @@ from .tokenizers import Tokenizer
 
 
 class _Run(NamedTuple):
-    """Text that is tokenized alone: a prompt, a completion or running text, or part of one."""
+    """A prompt, a completion or running text, or part of one."""
 
     text: str
     is_prompt: bool
     ends: bool  # Its prompt, or its document.
-    piece: Piece | None  # On a piece's last run, that piece.
+    piece: Piece | None = None  # On a piece's last run, that piece.
+    begins: bool = False  # A document.
+    joins: bool = False  # It is tokenized together with the next.
 
     @property
     def counted(self) -> str:
@@ -32,16 +35,23 @@ class _Run(NamedTuple):
 
 
 def _runs(pieces: Iterable[Piece], cut: bool) -> Iterator[_Run]:
+    begins = True
     for piece in pieces:
         runs = []
         for prompt, completion in piece.turns:
             for text, is_prompt in ((prompt, True), (completion, False)):
                 if text is not None:
                     *heads, last = parts(text) if cut else [text]
-                    runs += [_Run(head, is_prompt, False, None) for head in heads]
-                    runs.append(_Run(last, is_prompt, is_prompt or piece.ends_document, None))
+                    runs += [_Run(head, is_prompt, False) for head in heads]
+                    joins = cut and (is_prompt or not piece.ends_document)
+                    runs.append(
+                        _Run(last, is_prompt, is_prompt or piece.ends_document, joins=joins)
+                    )
+        is_templated = piece.prompt is not None and not piece.ends_document  # With its own start.
+        runs[0] = runs[0]._replace(begins=begins and not is_templated)
+        begins = piece.ends_document
         yield from runs[:-1]
-        yield runs[-1]._replace(piece=piece)
+        yield runs[-1]._replace(piece=piece, joins=False)
 
 
 def _batches(runs: Iterable[_Run], characters: float) -> Iterator[list[_Run]]:
@@ -49,7 +59,7 @@ def _batches(runs: Iterable[_Run], characters: float) -> Iterator[list[_Run]]:
     for run in runs:
         batch.append(run)
         size += len(run.text) + 64
-        if size > characters:
+        if size > characters and not run.joins:
             yield batch
             batch, size = [], 0
     yield batch
@@ -57,10 +67,17 @@ def _batches(runs: Iterable[_Run], characters: float) -> Iterator[list[_Run]]:
 
 def _encoded(
     runs: Iterable[_Run], tokenizer: Tokenizer, most: float
-) -> Iterator[tuple[_Run, str, np.ndarray]]:
+) -> Iterator[tuple[_Run, str, np.ndarray, bool]]:
+    """Also whether a token reaches from one of the joined runs into the next."""
     for batch in _batches(runs, min(2 * PIECE_SIZE, most)):  # So that little is read past `most`.
         texts = [run.counted if tokenizer.end_id is None else run.text for run in batch]
-        yield from zip(batch, texts, tokenizer.encode_all(texts), strict=True)
+        ends = [i + 1 for i, run in enumerate(batch) if not run.joins]
+        groups = [slice(*bounds) for bounds in itertools.pairwise([0, *ends])]
+        alone = iter(tokenizer.encode_all([texts[g.start] for g in groups if len(texts[g]) == 1]))
+        for group in groups:
+            own = texts[group]
+            found, spans = tokenizer.encode_together(own) if own[1:] else ([next(alone)], False)
+            yield from zip(batch[group], own, found, itertools.repeat(spans))
 
 
 def write_split(
@@ -72,6 +89,7 @@ def write_split(
     fingerprint, lossless, kinds = hashlib.sha256(), True, set()
     most = config.max_tokens if name == "train" and config.max_tokens else np.inf
     start, first_scored, has_prompt = 0, None, False
+    one_line, joined = tokenizer.end_id is None, False
     with contextlib.ExitStack() as stack:
         suffixes = ("tokens", "examples", "scored")
         tokens, examples, scored = (
@@ -84,12 +102,16 @@ def write_split(
             start, first_scored = counts["tokens"], None
             counts["examples"] += 1
 
-        for run, text, ids in _encoded(_runs(pieces, cut=config.rules > 1), tokenizer, most):
-            has_prompt = has_prompt or run.is_prompt
+        for run, text, ids, spans in _encoded(_runs(pieces, config.rules > 1), tokenizer, most):
+            has_prompt, joined = has_prompt or run.is_prompt, joined or spans
+            if not run.is_prompt and name != "train" and not spans:
+                lossless = lossless and tokenizer.keeps(text, ids)
+            if run.begins and tokenizer.start_ids:
+                ids = np.append(tokenizer.start_ids, ids)
             if run.is_prompt:
                 fingerprint.update(text.encode() + b"\xfe" * run.ends)
             else:
-                lossless = lossless and (name == "train" or tokenizer.keeps(text, ids))
+                one_line = one_line and run.counted.count("\n") == run.ends
                 if run.ends and tokenizer.end_id is not None:
                     ids = np.append(ids, tokenizer.end_id)
                 if not has_prompt and len(ids) > most - counts["tokens"]:  # An example stays whole.
@@ -121,4 +143,5 @@ def write_split(
         (folder / f"{name}.scored").unlink()
     checks = {"fingerprint": fingerprint.hexdigest()[:16], "lossless": lossless}
     stats = counts | checks | {"dtype": dtype.str, "chat": "chats" in kinds}
+    stats |= {"one_line": one_line, "joined": joined} if has_prompt else {}
     return stats | {"checksum": checksum(folder, name, stats)}

@@ -1,7 +1,7 @@
 """Scores windows of tokens, and turns the summed loss into the figures that are reported."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from ..aliases import JsonObject
 from ..config import Config
 from ..data import AnySplit, Batch, Generated, Mixture
 from ..data.examples import HELD_OUT_EXAMPLES
-from ..data.windows import evaluation_windows, gather, spread
+from ..data.windows import evaluation_windows, example_windows, gather, spread
 from ..errors import UserError
 from ..models import LanguageModel, Params, with_parameters
 from ..sharding import batch_shards, on_mesh
@@ -21,6 +21,12 @@ from .loss import target_log_probs
 
 # Tokens × width per device and call: enough to keep it busy, and on CPU to stay in its cache.
 _CPU_ACTIVATIONS, _ACCELERATOR_ACTIVATIONS = 2**17, 2**22
+_FEWEST_TOKENS, _SHORTEST_WINDOW = 512, 32
+
+
+def power_of_two(least: int) -> int:
+    """Sizes are rounded up to one, so that few programs are compiled."""
+    return 1 << (max(least, 1) - 1).bit_length()
 
 
 def _exp(x: float) -> float:
@@ -59,10 +65,9 @@ class Scores(NamedTuple):
 class Scorer:
     def __init__(self, model: LanguageModel, config: Config, mesh: Mesh | None = None) -> None:
         self.length, self.mesh = config.data.seq_len, mesh
-        shards = batch_shards(mesh) if mesh else 1
         on_cpu = jax.default_backend() == "cpu"
         activations = _CPU_ACTIVATIONS if on_cpu else _ACCELERATOR_ACTIVATIONS
-        self.batch_size = shards * max(activations // (self.length * config.model.width), 1)
+        self._tokens_per_call = max(activations // config.model.width, _FEWEST_TOKENS)
 
         def score(
             params: Params, inputs: jax.Array, targets: jax.Array
@@ -74,8 +79,11 @@ class Scorer:
 
         self._score = on_mesh(score, mesh)
 
-    def _scores(self, params: Params, read: Callable[[np.ndarray], Batch], count: int) -> Scores:
-        size = self.batch_size if self.mesh else min(self.batch_size, count)
+    def _scores(
+        self, params: Params, read: Callable[[np.ndarray], Batch], count: int, length: int = 0
+    ) -> Scores:
+        size = max(self._tokens_per_call // (length or self.length), 1)
+        size = size * batch_shards(self.mesh) if self.mesh else min(size, power_of_two(count))
         results, masks = [], []
         for first in tqdm(range(0, count, size), "scoring", leave=False, delay=2, disable=None):
             batch = read(np.arange(first, min(first + size, count)))
@@ -98,11 +106,42 @@ class Scorer:
         tokens: np.ndarray,
         windows: np.ndarray,
         scored: np.ndarray | None = None,
+        length: int = 0,
     ) -> Scores:
         def read(rows: np.ndarray) -> Batch:
-            return Batch.of_next_tokens(*gather(tokens, windows[rows], self.length, scored))
+            return Batch.of_next_tokens(
+                *gather(tokens, windows[rows], length or self.length, scored)
+            )
 
-        return self._scores(params, read, len(windows))
+        return self._scores(params, read, len(windows), length)
+
+    def continuations(
+        self, params: Params, sequences: Sequence[tuple[Sequence[int], int]]
+    ) -> list[Scores]:
+        """Of each sequence's tokens, from the given index on. Like lengths share a batch.
+
+        Past the first window, every token has at least half a window of context.
+        """
+        tokens = np.array([token for ids, _ in sequences for token in ids], np.int32)
+        starts = np.cumsum([0, *(len(ids) for ids, _ in sequences)])
+        spans = [
+            (start, start + max(first, 1), start + len(ids))
+            for start, (ids, first) in zip(starts, sequences, strict=False)
+        ]
+        covers = [example_windows(span, self.length) for span in spans if span[1] < span[2]]
+        windows = np.concatenate([np.zeros((0, 3), int), *covers])
+        sizes = [power_of_two(end - start - 1) for start, _, end in windows.tolist()]
+        lengths = np.minimum(np.maximum(sizes, _SHORTEST_WINDOW), self.length).astype(int)
+        log_probs, is_likeliest = np.zeros(len(tokens), np.float32), np.zeros(len(tokens), bool)
+        for length in np.unique(lengths).tolist():
+            own = windows[lengths == length]
+            places = np.concatenate([np.arange(first, end) for _, first, end in own])
+            found = self.windows(params, tokens, own, length=length)
+            log_probs[places], is_likeliest[places] = found.log_probs, found.is_likeliest
+        return [
+            Scores(log_probs[first:end], is_likeliest[first:end], np.full(max(end - first, 0), i))
+            for i, (_, first, end) in enumerate(spans)
+        ]
 
     def evaluate(
         self, params: Params, split: AnySplit, stride: int = 0, limit: int = 0

@@ -20,7 +20,7 @@ from .sources import WeightSource
 from .sources.generated import GeneratedNorm
 from .sources.low_rank import LowRankTerms
 from .spec import BlockSpec
-from .tensors import Group, Tensor, Weights, constant, joined_name
+from .tensors import Group, Recorded, Tensor, Weights, constant, joined_name
 
 SLOTS = ("first", "second")
 Rows = Any  # What the sources precompute: a tree of arrays with a row for each t.
@@ -128,7 +128,10 @@ class Sublayer(nnx.Module):
             u = scale_and_shift(weights.norm, u).astype(dtype)
         else:
             u, past = causal_conv(weights.conv, u, past, dtype, context, weights.norm)
-        y, state = self.mixer(weights.mixer, u, state, context)
+        own = weights.mixer
+        if context.recorded is not None:
+            own = Recorded(own, context.recorded, context.aux)
+        y, state = self.mixer(own, u, state, context)
         y = context.dropout(split_batch(y), self.spec.dropout).astype(jnp.float32)
         y = y if weights.gain is None else y * weights.gain
         if weights.post_norm is not None and self.spec.norms_sum:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 Activations = Float[Array, "batch time width"]
 Cache = Any  # A part's own tree of arrays; None except in decoding.
@@ -42,6 +42,7 @@ class Context:
         positions: In a packed row, each token's position in its own example; otherwise None.
         injected: Inside a segment, what its injection adds at each loop.
         keeps_states: Whether to put the state after each loop in `aux`, as "states".
+        recorded: The tokens over which to put the Gram matrix of each map's input in `aux`.
     """
 
     start: jax.Array | int = 0
@@ -54,6 +55,7 @@ class Context:
     loops: Loops | None = None
     injected: Activations | None = None
     keeps_states: bool = False
+    recorded: Bool[Array, "batch time"] | None = None
 
     @property
     def notes(self) -> dict[str, jax.Array]:

@@ -122,7 +122,9 @@ class Segment(nnx.Module):
         row = self._precompute(start + size * jnp.array(self.rule.stage_times), start, size)
         rule = self.rule.with_depth(loops.number)
         assemble = functools.partial(self._assemble, join=_joins(cache))
-        return self._step(lambda apply: rule.step(carry, apply, index), assemble, row, cache, context)
+        return self._step(
+            lambda apply: rule.step(carry, apply, index), assemble, row, cache, context
+        )
 
     def _precompute(self, times: Any, starts: Time, size: Time) -> Row:
         """`times` is flat, with the stages of each loop together."""
@@ -195,13 +197,16 @@ class Segment(nnx.Module):
     def layer_map(
         self, index: Index, x: Activations, first: Activations, context: Context
     ) -> Activations:
-        """One depth step alone, for analysis. `first` is the state at t = 0."""
+        """One depth step alone, for analysis. `first` is the segment's input."""
+        is_first = index == 0
+        state, context.injected = self.injection.start(jnp.where(is_first, x, first), context)
 
         def step(apply: Apply) -> Activations:
-            return self.rule.advance(x, apply, index, first)
+            return self.rule.advance(jnp.where(is_first, state, x), apply, index, first)
 
         row = jax.tree.map(lambda rows: rows[index % len(rows)], self._rows())
-        return self._step(step, self._assemble, row, None, context)[0]
+        y = self._step(step, self._assemble, row, None, context)[0]
+        return jnp.where(index == self.spec.loops - 1, self.injection.finish(y), y)
 
     def init_cache(self, batch: int, length: int) -> Cache:
         """One for each application of each block."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -109,8 +109,23 @@ def joined_name(names: Sequence[str]) -> str:
     return "+".join(names)
 
 
+class Recorded(Weights):
+    """Weights for which `linears` puts each input's Gram matrix in `aux`, as "gram/NAMES"."""
+
+    def __init__(self, weights: Weights, tokens: jax.Array, aux: dict[str, jax.Array]) -> None:
+        super().__init__(weights)
+        self._tokens, self._aux = tokens, aux
+
+    def record(self, names: Sequence[str], x: jax.Array) -> None:
+        if x.shape[:-1] == self._tokens.shape:
+            rows = (x * self._tokens[..., None]).reshape(-1, x.shape[-1]).astype(jnp.float32)
+            self._aux[f"gram/{joined_name(names)}"] = rows.T @ rows
+
+
 def linears(weights: Weights, names: Sequence[str], x: jax.Array) -> list[jax.Array]:
     """`linear` for matrices that read the same input: one product, if they come joined."""
+    if isinstance(weights, Recorded):
+        weights.record(names, x)
     if len(names) > 1 and joined_name(names) in weights:
         ends = np.cumsum([weights[name].shape[1] for name in names[:-1]])
         outputs = jnp.split(product(x, weights[joined_name(names)]), ends, -1)
@@ -126,3 +141,8 @@ def params(tensors: dict[str, Tensor]) -> nnx.Dict:
 
 def values(stored: nnx.Dict) -> Weights:
     return {name: param[...] for name, param in stored.items()}
+
+
+def assign(stored: nnx.Dict, new: Mapping[str, jax.Array | np.ndarray]) -> None:
+    for name, value in new.items():
+        stored[name].set_value(jnp.asarray(value, jnp.float32))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from .fitting import affine_fit
 from .tensors import Tensor, normal
 
 Time = float | np.ndarray | jax.Array  # One t in [0, 1], or a row of them.
@@ -60,6 +61,15 @@ class TimeNetwork(nnx.Module):
         self.hidden = Dense(FEATURES, hidden) if hidden else None
         self.output = Dense(hidden or FEATURES, outputs, scale)
 
-    def __call__(self, t: Time) -> jax.Array:
+    def _read(self, t: Time) -> jax.Array:
         x = self.features(t)
-        return self.output(jax.nn.silu(self.hidden(x)) if self.hidden else x)
+        return jax.nn.silu(self.hidden(x)) if self.hidden else x
+
+    def __call__(self, t: Time) -> jax.Array:
+        return self.output(self._read(t))
+
+    def fit(self, times: np.ndarray, outputs: np.ndarray) -> None:
+        """Sets the last layer, by least squares."""
+        kernel, bias = affine_fit(np.asarray(self._read(times)), outputs)
+        self.output.kernel.set_value(jnp.float32(kernel))
+        self.output.bias.set_value(jnp.float32(bias))

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
+from flax import nnx
 
 from .block import BlockWeights
 from .language_model import LanguageModel
+from .sources.none import Independent
 from .spec import SegmentSpec
 
 
@@ -31,3 +33,23 @@ def unroll(model: LanguageModel, loops: int | None = None) -> Iterator[Layer]:
         for t in ((i + 1) / count for i in range(count)):
             for block, weights in enumerate(jax.device_get(segment.at(t, 1 / count))):
                 yield Layer(spec, t, size, weights, block)
+
+
+def multiplied_out(model: LanguageModel) -> LanguageModel:
+    """A copy with whole matrices in place of factors, which decoding would multiply every token."""
+    copy = nnx.clone(model)
+    for segment in copy.segments.values():
+        times = segment.times()[:, -1]
+        for part in (part for block in segment.blocks for part in block.sublayers.values()):
+            for name, source in list(part.sources.items()):
+                if not (source.has_factors or name in part.adapters):
+                    continue
+                whole = jax.vmap(source.assemble)(source.precompute(times))
+                if name in part.adapters:
+                    terms = jax.vmap(part.adapters[name].assemble)(
+                        part.adapters[name].precompute(times)
+                    )
+                    whole |= {key: whole[key] + term for key, term in terms.items()}
+                part.sources[name] = Independent.holding(whole)
+            part.adapters = nnx.Dict({})
+    return copy

@@ -5,19 +5,20 @@ import dataclasses
 import json
 import logging
 import time
+from collections.abc import Sequence
 
 from etils import epath
 
 from ..aliases import JsonObject, Location, Settings
-from ..config import Config, at_length, build_model, build_task, resolve
-from ..config.rules import check_limit
-from ..config.schema import checked
+from ..config import Config, build_model, build_task
+from ..config.resolve import with_other_data
 from ..data import AnySplit, Generated, prepare
 from ..errors import UserError
 from ..inference.scoring import Scorer
-from ..inference.trained import checkpoint_params, load, local_config
-from ..models import parameters
-from ..workdir import Workdir
+from ..inference.stored import Stored, open_stored
+from ..inference.trained import local_config
+from ..models import Params
+from ..workdir import Record, Workdir
 from ..workdir.lock import is_locked
 from ..workdir.storage import misfit, to_json, write_whole
 from .writers import TensorBoardWriter
@@ -27,60 +28,66 @@ _PROGRESS_FILE = "progress.json"
 _POLL_SECONDS = 0.5
 _START_SECONDS = 60.0  # For a trainer that was launched at the same time to begin.
 _RESTART_SECONDS = 15.0  # The same, for one that resumes.
-_FROM_THE_RUN = ("data.tokenizer", "data.vocab_size", "data.pack")
 
 
-def _choose_split(
-    folder: Workdir, config: Config, name: str, data: Settings
-) -> tuple[AnySplit, Config]:
-    """The run's own split, or as `data.*` keys change it; and the config for scoring it."""
-    data = {key: checked(key, value) for key, value in data.items()}
-    for key, value in data.items():
-        check_limit(key, value)
-        if not key.startswith("data.") or key in _FROM_THE_RUN:
-            raise UserError(
-                f"eval takes {key} from the run. Only the corpus and lengths can change."
-            )
-    split: AnySplit
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What to score. `data` holds `data.*` keys that change the corpus or its lengths."""
+
+    split: str = "validation"
+    stride: int = 0
+    depth: int | None = None
+    loops: Sequence[int] = ()
+    data: Settings = dataclasses.field(default_factory=dict)
+
+
+def _choose_split(folder: Stored, config: Config, request: Request) -> AnySplit:
+    """The run's own, or that of the corpus in `config`."""
     if config.data.is_task:
-        size = data.pop("data.task_length", config.data.task_length)
-        if data:
-            raise UserError("For a run on a generated task, eval takes only data.task_length.")
-        split = Generated(build_task(config.data, size), name, size)
-        length = split.task.positions(size)
-    else:
-        length, own = data.pop("data.seq_len", config.data.seq_len), config.data
-        other = resolve({}, data).data
-        if other.is_task:
-            raise UserError(f"{other.name} has tokens of its own, which this run never saw.")
-        kept = {"tokenizer": own.tokenizer, "pack": own.pack}  # For its chat template, and layout.
-        kept |= {} if "data.chat_template" in data else {"chat_template": own.chat_template}
-        other = dataclasses.replace(other, **kept)  # type: ignore[arg-type]
-        split = prepare(other, folder.tokenizer()).split(name) if data else folder.split(name)
-    model = at_length(config.model, length)
-    if 0 < model.max_positions < length:
-        raise UserError(
-            f"This model has learned {model.max_positions} positions, and that needs {length}."
+        return Generated(build_task(config.data), request.split, config.data.task_length)
+    if request.data.keys() - {"data.seq_len"}:
+        return prepare(config.data, folder.tokenizer()).split(request.split)
+    return folder.split(request.split)
+
+
+class _Judge:
+    """Scores weights on one split, at each of the loop counts that are asked for."""
+
+    def __init__(self, folder: Stored, record: Record, request: Request) -> None:
+        config = with_other_data(record.config, request.data, "eval")
+        counts, longer = (
+            list(request.loops),
+            config.data.task_length - record.config.data.task_length,
         )
-    return split, dataclasses.replace(config, model=model).updated({"data.seq_len": length})
+        if longer and config.train.loop_sampling == "length" and not (counts or request.depth):
+            counts = [max(config.model.loops + longer, 1)]  # They follow the size here too.
+        here = dataclasses.replace(record, config=config)
+        configs = {n: local_config(here, request.depth, n or None) for n in counts or [0]}
+        models = {n: build_model(c.model, record.corpus["vocabulary"]) for n, c in configs.items()}
+        self.request, self.split = request, _choose_split(folder, config, request)
+        self.model = next(iter(models.values()))
+        self._scorers = {n: Scorer(models[n], own) for n, own in configs.items()}
+
+    def __call__(self, params: Params, step: int) -> JsonObject:
+        rows = [
+            ({"loops": loops} if loops else {})
+            | scorer.evaluate(params, self.split, self.request.stride)
+            for loops, scorer in self._scorers.items()
+        ]
+        result = {"step": step, "split": self.request.split} | ({} if rows[1:] else rows[0])
+        return result | ({"by_loops": rows} if self.request.loops else {})
 
 
 def evaluate(
     workdir: Location,
     step: str = "latest",
-    split: str = "validation",
-    stride: int = 0,
-    depth: int | None = None,
-    data: Settings | None = None,
+    request: Request | None = None,
     trust_code: bool = False,
 ) -> JsonObject:
-    folder = Workdir(workdir)
-    folder.trusted_record(trust_code, ("model.", "data."))
-    trained = load(workdir, step, depth=depth, trust_code=trust_code)
-    tokens, config = _choose_split(folder, trained.config, split, data or {})
-    model = build_model(config.model, trained.tokenizer.vocab_size)
-    scores = Scorer(model, config).evaluate(parameters(trained.model), tokens, stride)
-    return {"step": trained.step, "split": split} | scores
+    folder = open_stored(workdir)
+    record = folder.trusted_record(trust_code, ("model.", "data."))
+    judge = _Judge(folder, record, request or Request())
+    return judge(*folder.weights(judge.model, step))
 
 
 def _wait_for_run(folder: Workdir) -> None:
@@ -102,22 +109,26 @@ def _continued_step(output: epath.Path, settings: Settings, kept: list[int]) -> 
     return min(earlier["step"], max(kept, default=1) - 1)  # The latest gives the result.
 
 
-def watch(
-    workdir: Location,
-    split: str = "validation",
-    stride: int = 0,
-    depth: int | None = None,
-    data: Settings | None = None,
-    trust_code: bool = False,
-) -> JsonObject:
+def _scalars(result: JsonObject) -> dict[str, float]:
+    rows = {"eval": result} | {f"loops_{r['loops']}": r for r in result.get("by_loops", ())}
+    return {
+        f"{name}/{k}": v
+        for name, row in rows.items()
+        for k, v in row.items()
+        if isinstance(v, float)
+    }
+
+
+def watch(workdir: Location, request: Request, trust_code: bool = False) -> JsonObject:
     """Scores each checkpoint that is still kept when its turn comes, until the trainer is gone."""
-    folder = Workdir(workdir)
+    folder = open_stored(workdir)
+    if folder.is_read_only:
+        raise UserError(f"{workdir} is no live run: drop --watch.")
     _wait_for_run(folder)
-    record = folder.trusted_record(trust_code, ("model.", "data."))
-    tokens, config = _choose_split(folder, local_config(record, depth), split, data or {})
-    model = build_model(config.model, record.corpus["vocabulary"])
-    scorer, result, output = Scorer(model, config), None, folder.path / f"eval_{split}"
-    settings = {"stride": stride, "depth": depth, "data": data or {}}
+    judge = _Judge(folder, folder.trusted_record(trust_code, ("model.", "data.")), request)
+    result, output = None, folder.path / f"eval_{request.split}"
+    settings: Settings = {"stride": request.stride, "depth": request.depth, "data": request.data}
+    settings |= {"loops": list(request.loops)} if request.loops else {}
     seen = _continued_step(output, settings, folder.checkpoints.steps())
     patience = time.monotonic() + _RESTART_SECONDS
     with contextlib.closing(TensorBoardWriter(output, seen + 1)) as writer:
@@ -132,20 +143,18 @@ def watch(
                 continue
             seen = step
             try:
-                params = checkpoint_params(folder, model, folder.choose_step(step))
+                params = folder.weights(judge.model, step)[0]
             except Exception as error:
                 if step in folder.checkpoints.steps() and not isinstance(error, UserError):
                     raise
                 log.warning("Skipping checkpoint %d, which was pruned or is damaged.", step)
                 continue
-            scores = scorer.evaluate(params, tokens, stride)
-            writer.write_scalars(
-                step, {f"eval/{k}": v for k, v in scores.items() if isinstance(v, float)}
-            )
+            result = judge(params, step)
+            writer.write_scalars(step, _scalars(result))
             writer.flush()
             write_whole(output / _PROGRESS_FILE, to_json({"step": step, "settings": settings}))
-            log.info("step %d  %s loss %.4f", step, split, scores["loss"])
-            result = {"step": step, "split": split} | scores
+            losses = " ".join(f"{row['loss']:.4f}" for row in result.get("by_loops", [result]))
+            log.info("step %d  %s loss %s", step, request.split, losses)
     if result is None:
         raise UserError(f"No trainer is running in {folder.path}, and it has no sound checkpoint.")
     if not folder.summary():

@@ -17,6 +17,7 @@ from tqdm import tqdm
 from ..config import Config
 from ..data import Dataset
 from ..errors import Interrupted
+from ..inference.continuation import Continuation
 from ..inference.generation import Generator, Sampling
 from ..inference.scoring import Scorer
 from ..models import Params
@@ -70,8 +71,9 @@ class Evaluation(Hook):
     def _sample(self, params: Params, count: int) -> str:
         if not count or self._dataset.task:  # A task's targets are not its next inputs.
             return ""
-        sampling = Sampling(count, seed=self._config.seed)
-        return "".join(self._generator.text(params, self._dataset.tokenizer, "", sampling))
+        sample = Continuation(self._dataset.tokenizer, "", Sampling(count, seed=self._config.seed))
+        self._generator.finish(params, [sample])
+        return sample.text
 
     def score(self, step: int, params: Params) -> Row:
         found = self.scorer.evaluate(params, self.split, limit=self._config.train.eval_windows)

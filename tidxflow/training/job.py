@@ -5,6 +5,7 @@ import functools
 import json
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,8 +19,10 @@ from ..config.rules import check
 from ..config.schema import REVISED
 from ..data import Dataset, Tokenizer, prepare
 from ..data.batches import TrainingBatches
+from ..data.vocabulary import FITTED, fixed_tokenizer
 from ..errors import UserError
 from ..hardware import check_backend
+from ..inference.stored import open_at_step, open_stored
 from ..kernels import resolve_backend
 from ..models import count_parameters
 from ..plugins import source_checksum
@@ -33,6 +36,7 @@ from .monitor import Monitor
 from .probe import refuse_if_not_causal
 from .program import Program
 from .step import State
+from .teacher import open_teacher
 from .transfer import inherited_settings, starting_values
 
 log = logging.getLogger(__name__)
@@ -141,6 +145,17 @@ def _train_from(
     return summary
 
 
+def _keeps_its_tokenizer(config: Config, folder: Workdir) -> bool:
+    """A run goes on with its own copy of a published one, whatever its files now declare."""
+    name, stored = config.data.tokenizer, folder.record().config.data.tokenizer
+    if name in ("byte", *FITTED):
+        return False
+    if name == stored and not Path(name).expanduser().exists():
+        return True
+    named = fixed_tokenizer(name)
+    return bool(named and named.has_tokens_of(folder.tokenizer()))
+
+
 def _settle(
     config: Config, folder: Workdir, trust_code: bool
 ) -> tuple[Config, JsonObject, Tokenizer | None]:
@@ -148,14 +163,15 @@ def _settle(
     stored = folder.record() if folder.has_record() else None
     if not (stored and folder.checkpoints.steps()):
         inherited = inherited_settings(config, trust_code)
-        return config.updated(inherited), inherited, None
+        source = open_at_step(config.train.init_from)[0] if "data.tokenizer" in inherited else None
+        return config.updated(inherited), inherited, source.tokenizer() if source else None
     for name in config.plugins():
         if stored.checksums.get(name) not in (None, source_checksum(name)):
             log.warning("The source of %s has changed since the run began or last resumed.", name)
     kept = {key: stored.config.flat()[key] for key in REVISED if key not in config.given}
     inherited = stored.inherited if config.train.init_from else {}  # The source may be gone.
-    tokenizer = folder.tokenizer() if "data.tokenizer" in inherited else None
-    return config.updated(kept | inherited), inherited, tokenizer
+    is_kept = "data.tokenizer" in inherited or _keeps_its_tokenizer(config, folder)
+    return config.updated(kept | inherited), inherited, folder.tokenizer() if is_kept else None
 
 
 def train(
@@ -179,7 +195,11 @@ def train(
         UserError: For a mistake in the settings or the data.
         RunError: If the loss diverges or a checkpoint cannot be saved.
     """
-    folder = Workdir(workdir)
+    folder = open_stored(workdir)
+    if folder.is_read_only:
+        raise UserError(
+            f"{workdir} cannot be trained in place. Start from it with train.init_from."
+        )
     if not all(map(callable, callbacks)):
         raise UserError("Each of callbacks must be a function of the step and its metrics.")
     if config is None:
@@ -193,8 +213,11 @@ def train(
     memory.check_estimate(config, 1, mesh)
     if config.plugins("model."):
         refuse_if_not_causal(config)
+    teacher = open_teacher(config, trust_code)
 
     dataset = prepare(config.data, tokenizer)
+    if teacher:
+        teacher.check_tokenizer(dataset.tokenizer)
     dataset.check_length(config.data.seq_len)
     vocab_size = dataset.tokenizer.vocab_size
     memory.check_estimate(config, vocab_size, mesh)
@@ -212,7 +235,7 @@ def train(
         if summary:
             log.info("The run has finished. Raise train.steps to extend it.")
             return summary
-        program = memory.fitting_program(config, vocab_size, mesh)
+        program = memory.fitting_program(config, vocab_size, mesh, teacher)
         starting = functools.partial(
             starting_values, config, program.model, dataset.tokenizer, trust_code
         )

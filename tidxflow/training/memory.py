@@ -15,6 +15,7 @@ from ..config import Config, build_model
 from ..errors import UserError
 from ..models import count_parameters
 from .program import Program, on_cpu
+from .teacher import Teacher
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +97,12 @@ def program_memory(program: Program) -> Memory:
 
 
 def fastest_within(
-    available: float, config: Config, vocab_size: int, mesh: Mesh
+    available: float, config: Config, vocab_size: int, mesh: Mesh, teacher: Teacher | None = None
 ) -> tuple[Program, Memory]:
     """The step, rematerialised only if it needs more than is `available` otherwise."""
 
     def attempt(config: Config) -> tuple[Program, Memory]:
-        program = Program(config, vocab_size, mesh)
+        program = Program(config, vocab_size, mesh, teacher)
         state, scratch = program_memory(program)
         # On CPU, the next step's scratch is allocated before the last one's is freed.
         return program, Memory(state, scratch * (2 if on_cpu(mesh) else 1))
@@ -115,8 +116,10 @@ def fastest_within(
     return attempt(config.updated({"model.remat": True}))
 
 
-def fitting_program(config: Config, vocab_size: int, mesh: Mesh) -> Program:
+def fitting_program(
+    config: Config, vocab_size: int, mesh: Mesh, teacher: Teacher | None = None
+) -> Program:
     check_estimate(config, vocab_size, mesh)
-    program, needed = fastest_within(capacity(mesh), config, vocab_size, mesh)
+    program, needed = fastest_within(capacity(mesh), config, vocab_size, mesh, teacher)
     _refuse_if_beyond(needed, mesh)
     return program

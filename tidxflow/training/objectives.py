@@ -13,8 +13,8 @@ from jaxtyping import Array, Float
 from ..config import Config
 from ..config.loops import Draw, LoopSampler
 from ..data import Batch
-from ..inference.loss import target_log_probs
-from ..models import Context, LanguageModel
+from ..inference.loss import target_log_probs, teacher_divergence
+from ..models import Context, LanguageModel, Params, with_parameters
 from ..models.context import Loops
 from ..models.language_model import Features
 
@@ -26,6 +26,7 @@ class Given(NamedTuple):
     """What a step is handed besides its batch."""
 
     draw: Draw | None = None
+    teacher: Params | None = None
 
 
 class Losses(NamedTuple):
@@ -109,7 +110,11 @@ class WithShortcut:
     def __call__(
         self, model: LanguageModel, batch: Batch, context: Context, given: Given
     ) -> Losses:
-        found, own, draw = self.inner(model, batch, context, given), context.child(_SHORTCUT), given.draw
+        found, own, draw = (
+            self.inner(model, batch, context, given),
+            context.child(_SHORTCUT),
+            given.draw,
+        )
         assert draw is not None
         most, bounds = model.spec.core.loops - 1, jnp.asarray(draw.shortcut_bounds)
         own.loops = Loops(jnp.asarray(draw.shortcut_loops), most, self.with_gradient, None, bounds)
@@ -122,7 +127,32 @@ class WithShortcut:
         )
 
 
-def build_objective(config: Config) -> Objective:
+@dataclass(frozen=True)
+class WithTeacher:
+    """Adds KL(teacher ‖ model) of the next token."""
+
+    inner: Objective
+    teacher: LanguageModel
+    weight: float
+
+    def __call__(
+        self, model: LanguageModel, batch: Batch, context: Context, given: Given
+    ) -> Losses:
+        assert given.teacher is not None
+        found = self.inner(model, batch, context, given)
+        teacher = with_parameters(self.teacher, given.teacher)
+        features = teacher.features(batch.inputs, Context(positions=context.positions))
+        rows = min(model.vocab_size, teacher.vocab_size)  # Either table may be padded.
+        divergence = teacher_divergence(
+            (features, teacher.output_table[:rows]), (found.features, model.output_table[:rows])
+        )
+        return found._replace(
+            trained=found.trained + self.weight * divergence,
+            terms=found.terms | {"teacher_kl": divergence},
+        )
+
+
+def build_objective(config: Config, teacher: LanguageModel | None = None) -> Objective:
     m, train, sampler = config.model, config.train, LoopSampler(config)
     objective: Objective = ExpectedLoss(train.exit_entropy) if m.exit_gate else cross_entropy
     if not sampler.is_fixed or 0 < train.backprop_loops < m.loops:
@@ -131,4 +161,4 @@ def build_objective(config: Config) -> Objective:
     if train.shortcut_weight:
         weights = train.shortcut_weight, train.consistency_weight
         objective = WithShortcut(objective, *weights, train.backprop_loops)
-    return objective
+    return WithTeacher(objective, teacher, train.distill_weight) if teacher else objective

@@ -12,16 +12,18 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from ..aliases import Tree
 from ..config import Config, build_model, build_optimizer
 from ..config.loops import Draw
 from ..data import Batch
 from ..kernels.backends import platform
-from ..models import declared, parameters
+from ..models import LanguageModel, Params, declared, parameters
 from ..optimizers import Optimizer
 from ..sharding import AXES, BATCH, partition, place
 from .draws import Draws
 from .objectives import Given, build_objective
 from .step import Metrics, State, TrainStep
+from .teacher import Teacher, open_teacher
 
 _DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
@@ -52,11 +54,14 @@ class Program:
     Each size is compiled apart, since a loop of unknown length asks the host at every step.
     """
 
-    def __init__(self, config: Config, vocab_size: int, mesh: Mesh) -> None:
-        self.config, self.mesh = config, mesh
+    def __init__(
+        self, config: Config, vocab_size: int, mesh: Mesh, teacher: Teacher | None = None
+    ) -> None:
+        self.config, self.mesh, self._teacher = config, mesh, teacher or open_teacher(config)
         self.model = build_model(config.model, vocab_size)
         self.optimizer = Optimizer(build_optimizer(config), declared(self.model))
-        train, objective, self._draws = config.train, build_objective(config), Draws(config)
+        train, self._draws = config.train, Draws(config)
+        objective = build_objective(config, self._teacher.model if self._teacher else None)
         self._step = TrainStep(self.model, objective, self.optimizer, train.microbatches)
         periods = [train.log_every, train.eval_every]
         periods += [] if config.checkpoint.minutes else [config.checkpoint.every]
@@ -72,14 +77,29 @@ class Program:
 
     @functools.cached_property
     def flops_per_step(self) -> int:
-        return self._draws.flops_per_step(self.model)
+        shape = self._batch_shape(1)[1:]
+        forward = self._teacher.model.training_flops(*shape) // 3 if self._teacher else 0
+        return self._draws.flops_per_step(self.model) + forward
 
     def _drawn(self, first: int, count: int) -> Draw | None:
         draws = [self._draws.at(step) for step in range(first, first + count)]
         return jax.tree.map(lambda *values: np.stack(values), *draws)
 
     def _abstract_state(self) -> State:
-        tensors, params = declared(self.model), parameters(self.model)
+        params = parameters(self.model)
+        return self._sharded(State(params, jax.eval_shape(self.optimizer.init, params)), self.model)
+
+    def _abstract_teacher(self) -> Params | None:
+        model = self._teacher.model if self._teacher else None
+        return self._sharded(parameters(model), model) if model else None
+
+    @functools.cached_property
+    def _teacher_params(self) -> Params | None:
+        values = jax.device_get(self._teacher.params()) if self._teacher else None
+        return jax.tree.map(lambda x, to: place(x, to.sharding), values, self._abstract_teacher())
+
+    def _sharded(self, shapes: Tree, model: LanguageModel) -> Tree:
+        tensors = declared(model)
 
         def shard(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             tensor = tensors.get(getattr(path[-1], "key", ""))  # Moments follow their parameter.
@@ -87,8 +107,7 @@ class Program:
             sharding = NamedSharding(self.mesh, partition(self.mesh, axes, x.shape))
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        state = State(params, jax.eval_shape(self.optimizer.init, params))
-        return jax.tree.map_with_path(shard, state)
+        return jax.tree.map_with_path(shard, shapes)
 
     def initial_state(self, values: Iterable[tuple[str, np.ndarray]]) -> State:
         params = {name: place(value, self.shardings.params[name]) for name, value in values}
@@ -124,28 +143,30 @@ class Program:
         flags = place(np.tile(requests, (self.mesh.size, 1)), self._request_sharding)
         numbers = np.int32(first), np.int32(self.config.seed)
         rate = np.float32(self.config.optimizer.learning_rate)
-        draws = self._drawn(first, len(batches))
+        given = Given(self._drawn(first, len(batches)), self._teacher_params)
         return self.compiled(len(batches))(
-            state, jax.tree.map(spread, *batches), draws, *numbers, rate, flags
+            state, jax.tree.map(spread, *batches), given, *numbers, rate, flags
         )
 
     def _dispatch(
         self,
         state: State,
         batches: Batch,
-        draws: Draw | None,
+        given: Given,
         first: jax.Array,
         seed: jax.Array,
         rate: jax.Array,
         requests: jax.Array,
     ) -> tuple[State, Outcome]:
-        def step(state: State, inputs: tuple[Batch, jax.Array, Draw | None]) -> tuple[State, Metrics]:
+        def step(
+            state: State, inputs: tuple[Batch, jax.Array, Draw | None]
+        ) -> tuple[State, Metrics]:
             batch, number, draw = inputs
-            return self._step(state, batch, number, seed, rate, Given(draw))
+            return self._step(state, batch, number, seed, rate, given._replace(draw=draw))
 
         count = len(batches.inputs)
         state, metrics = lax.scan(
-            step, state, (batches, first + jnp.arange(count), draws), unroll=count == 1
+            step, state, (batches, first + jnp.arange(count), given.draw), unroll=count == 1
         )
         is_finite = jnp.isfinite(metrics["loss"] + metrics["gradient_norm"])
         return state, Outcome(jax.tree.map(lambda x: x[-1], metrics), is_finite, requests.any(0))
@@ -171,7 +192,8 @@ class Program:
         jitted = jax.jit(
             self._dispatch, donate_argnums=0, out_shardings=(self.shardings, everywhere)
         )
-        return jitted.trace(self.abstract_state, batches, draws, whole, whole, real, flags)
+        given = Given(draws, self._abstract_teacher())
+        return jitted.trace(self.abstract_state, batches, given, whole, whole, real, flags)
 
     def compiled(self, count: int | None = None) -> jax.stages.Compiled:
         count = count or self.steps_per_dispatch

@@ -95,7 +95,13 @@ class TrainStep:
         )(params, batch, key, targets, given)
 
     def _accumulate(
-        self, params: Params, batch: Batch, key: jax.Array, targets: jax.Array, given: Given, shard: Shard
+        self,
+        params: Params,
+        batch: Batch,
+        key: jax.Array,
+        targets: jax.Array,
+        given: Given,
+        shard: Shard,
     ) -> Gradients:
         parts = self.microbatches
 

@@ -1,13 +1,10 @@
 """What every format must provide."""
 
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from ...aliases import Settings
 from ...config import ModelConfig
-from ...data import Tokenizer
 from ...inference.trained import TrainedModel
 from ...models import Params
-from ...models.spec import ModelSpec
 from ...parts import Part, Registry
 from ...workdir import Record
 
@@ -26,7 +23,10 @@ class Written(NamedTuple):
 
 
 class Format(Part):
-    usage: ClassVar[str]  # Python that opens FOLDER, for the model card.
+    @classmethod
+    def usage(cls, trained: TrainedModel) -> str:
+        """Python that opens FOLDER, for the model card."""
+        raise NotImplementedError
 
     @classmethod
     def check(cls, config: ModelConfig, compression: Compression) -> None:
@@ -36,21 +36,5 @@ class Format(Part):
     def write(cls, trained: TrainedModel, record: Record, compression: Compression) -> Written:
         raise NotImplementedError
 
-    @classmethod
-    def read_settings(cls, name: str) -> Settings:
-        """The model keys of `FORMAT:name`. Without this, the format is no such source."""
-        raise NotImplementedError
-
-    @classmethod
-    def read(cls, name: str, spec: ModelSpec) -> tuple[Params, Tokenizer]:
-        raise NotImplementedError
-
 
 FORMATS = Registry(Format, __package__, "--format={}")
-
-
-def foreign_source(source: str) -> tuple[type[Format], str] | None:
-    """The format and the name in `FORMAT:NAME`; None for a folder, which `load` reads."""
-    prefix, colon, name = source.partition(":")
-    found = FORMATS.parts.get(prefix) if colon else None
-    return (found, name) if found and "read_settings" in vars(found) else None

@@ -6,9 +6,10 @@ import hashlib
 import jax
 import safetensors.numpy
 
+from ...architectures.reading import WEIGHTS_FILE
 from ...data import TOKENIZER_FILE
 from ...inference.compression import pack, unpack
-from ...inference.trained import WEIGHTS_FILE, TrainedModel
+from ...inference.trained import TrainedModel
 from ...models import declared, parameters
 from ...workdir import Record
 from ...workdir.record import RECORD_FILE
@@ -19,7 +20,9 @@ from .base import FORMATS, Compression, Files, Format, Written
 class Tidxflow(Format):
     """Safetensors, with the config and the tokenizer. Shared weights stay shared."""
 
-    usage = 'import tidxflow\n\nprint(tidxflow.load(FOLDER).generate("The"))'
+    @classmethod
+    def usage(cls, trained: TrainedModel) -> str:
+        return 'import tidxflow\n\nprint(tidxflow.load(FOLDER).generate("The"))'
 
     @classmethod
     def write(cls, trained: TrainedModel, record: Record, compression: Compression) -> Written:
@@ -27,6 +30,7 @@ class Tidxflow(Format):
         stored = pack(jax.device_get(parameters(trained.model)), tensors, *compression)
         weights = safetensors.numpy.save(stored)
         about = {"step": trained.step, "sha256": hashlib.sha256(weights).hexdigest()}
+        about |= {"converted": True} if (record.export or {}).get("converted") else {}
         files: Files = {WEIGHTS_FILE: weights, TOKENIZER_FILE: trained.tokenizer.to_json()}
         exported = dataclasses.replace(record, export=about | compression._asdict())
         files[RECORD_FILE] = exported.to_json()

@@ -25,7 +25,7 @@ class Decay(Additive):
         self.scale, self.a = Tensor((width,), constant(1.0)).param(), Tensor((width,)).param()
         self.delta = Tensor((width,), constant(math.log(math.expm1(_FIRST_STEP)))).param()
         # Not of the role "matrix": they get no weight decay.
-        identity = Tensor((width, width), lambda _, shape: np.eye(*shape), axes=("fsdp", None))
+        identity = Tensor((width, width), lambda _, shape: np.eye(shape[-1]), axes=("fsdp", None))
         self.b, self.c = identity.param(), identity.param()
 
     @property

@@ -10,6 +10,7 @@ from flax import nnx
 
 from ...aliases import Tree
 from ...parts import Part, PartConfig, Registry
+from ..fitting import Targets
 from ..tensors import Group, Weights
 from ..time import Time, layer_index
 
@@ -21,6 +22,7 @@ class WeightSource(nnx.Module, Part):
     is_constant: ClassVar[bool] = False  # The same at every t.
     ties_matrices: ClassVar[bool] = False  # All layers' gradients go to one copy of each.
     has_factors: ClassVar[bool] = False  # It declares tensors whose role is "factor".
+    size_option: ClassVar[str] = ""  # The one that `convert --keep` chooses.
 
     def __init__(self, group: Group, config: PartConfig) -> None:
         """Declares the parameters, each as `Tensor(...).param()`."""
@@ -40,6 +42,10 @@ class WeightSource(nnx.Module, Part):
     def flops(self) -> int:
         """The matrix FLOPs of one `at`, where they are worth counting."""
         return 0
+
+    def fit(self, targets: Targets) -> None:
+        """For `convert`: sets the parameters so that `at` gives the targets, as near as it can."""
+        raise NotImplementedError
 
     @classmethod
     def for_group(cls, group: Group, config: PartConfig, slot: str) -> "WeightSource":

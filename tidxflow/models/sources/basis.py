@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...options import option
-from ..tensors import Group, Tensor, Weights, normal, params, values
+from ..fitting import Targets, factorise
+from ..tensors import Group, Tensor, Weights, assign, normal, params, values
 from ..time import layer_index
 from .base import SOURCES, Precomputed, WeightSource, layer_rows
-from .low_rank import LowRank
+from .low_rank import Ranked
 from .none import PerLayer
 
 
@@ -28,7 +29,7 @@ class Family(NamedTuple):
 class Basis(Precomputed):
     """W = B·C: neighbouring layers share B, and each keeps its own C and other tensors."""
 
-    class Options(LowRank.Options):
+    class Options(Ranked):
         basis_group: int = option(2, "Neighbouring layers that share a basis.", least=1)
         basis_keep: float = option(
             0.5, "Size of the bases and coefficients, over that of the whole matrices.", above=0
@@ -36,10 +37,13 @@ class Basis(Precomputed):
 
     accepts_any_t = False
     has_factors = True
+    size_option = "basis_keep"
 
     def __init__(self, group: Group, config: Options) -> None:
         self.depth, matrices = config.depth, group.matrices
-        together = [tuple(matrices)] if group.joined and matrices else [(name,) for name in matrices]
+        together = (
+            [tuple(matrices)] if group.joined and matrices else [(name,) for name in matrices]
+        )
         self.families = tuple(self._family(names, matrices, config) for names in together)
         bases, own = {}, {n: t.stacked(self.depth) for n, t in group.tensors.items()}
         for names, layers, rank in self.families:
@@ -70,6 +74,21 @@ class Basis(Precomputed):
             basis = jnp.asarray(self.bases[names[0]][...])[layer // layers]
             weights |= {name: basis @ weights[name] for name in names}
         return weights
+
+    def fit(self, targets: Targets) -> None:
+        own = dict(targets.tensors)
+        for names, layers, rank in self.families:
+            whole = np.concatenate([targets.tensors[name] for name in names], -1)
+            bases, coefficients = np.array(self.bases[names[0]][...]), []
+            for i, basis in enumerate(bases):
+                near = slice(i * layers, (i + 1) * layers)
+                a, b = factorise(np.hstack([*whole[near]]), targets.gram(names[0], near), rank)
+                basis[:, : len(b)] = a
+                coefficients += np.hsplit(np.pad(b, ((0, rank - len(b)), (0, 0))), len(whole[near]))
+            ends = np.cumsum([targets.tensors[name].shape[-1] for name in names[:-1]], dtype=int)
+            own |= dict(zip(names, np.split(np.stack(coefficients), ends, -1), strict=True))
+            assign(self.bases, {names[0]: bases})
+        assign(self.layers, own)
 
     def flops(self) -> int:
         return sum(

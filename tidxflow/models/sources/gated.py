@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ...errors import UserError
 from ...options import option
+from ..fitting import Targets, damped_solve
 from ..spec import BlockSpec
-from ..tensors import Group, Weights, params, values
+from ..tensors import Group, Weights, assign, params, values
 from ..time import TimeNetwork
 from .base import SOURCES, Precomputed, WeightSource
 from .shared import Shared
@@ -30,6 +33,10 @@ class ShiftedNorm(Precomputed):
 
     def assemble(self, row: jax.Array) -> Weights:
         return {"scale": self.scale[...], "shift": row}
+
+    def fit(self, targets: Targets) -> None:
+        self.scale.set_value(jnp.float32(targets.common("scale")))
+        self.shift.fit(targets.times, targets.tensors["shift"])
 
 
 @SOURCES.register
@@ -82,6 +89,25 @@ class Gated(Precomputed):
             else:
                 weights[name] *= row.reshape(shape)
         return weights
+
+    def _best_gate(self, targets: Targets, base: dict[str, np.ndarray], layer: int) -> np.ndarray:
+        system: Any = 0
+        pull: Any = 0
+        for name in self.gated:
+            w, gram = base[name], targets.gram(name, layer)
+            pull += (gram @ (targets.tensors[name][layer] - w) * w).sum(int(self.side == "inputs"))
+            system += gram * (w @ w.T) if self.side == "inputs" else np.diag((gram @ w * w).sum(0))
+        return 1 + damped_solve(system, pull)
+
+    def fit(self, targets: Targets) -> None:
+        if (self.config.modulation, self.config.gate_init) != ("multiplicative", "identity"):
+            raise UserError("convert fits only multiplicative gates with model.gate_init=identity.")
+        base = {name: targets.common(name) for name in self.base}
+        assign(self.base, base)
+        gates = np.stack([self._best_gate(targets, base, i) for i in range(len(targets.times))])
+        gates = gates.clip(0.05, 1.95)  # Where they still have a slope.
+        inverses = {"sigmoid": np.log(gates / (2 - gates)), "tanh": np.arctanh(gates - 1)}
+        self.gate.fit(targets.times, inverses.get(self.config.gate, np.log(gates)))
 
     @staticmethod
     def _modulates(config: Options, slot: str) -> bool:

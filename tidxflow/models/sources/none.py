@@ -1,13 +1,15 @@
 """No sharing."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from ..tensors import Group, Weights, params, values
+from ..fitting import Targets
+from ..tensors import Group, Tensor, Weights, assign, params, values
 from .base import SOURCES, Precomputed, WeightSource, layer_rows
 
 
@@ -39,8 +41,19 @@ class Independent(Precomputed):
         self.depth = config.depth
         self.layers = params({name: t.stacked(self.depth) for name, t in group.tensors.items()})
 
+    @classmethod
+    def holding(cls, stacks: Weights) -> "Independent":
+        """One that holds these tensors, which are stacked by layer."""
+        group = Group({name: Tensor(x.shape[1:]) for name, x in stacks.items()})
+        source = cls(group, SimpleNamespace(depth=len(next(iter(stacks.values())))))  # type: ignore[arg-type]
+        assign(source.layers, stacks)
+        return source
+
     def precompute(self, times: np.ndarray) -> Weights:
         return layer_rows(values(self.layers), times, self.depth)
+
+    def fit(self, targets: Targets) -> None:
+        assign(self.layers, targets.tensors)
 
     @classmethod
     def for_own_source(cls, make: Callable[[], WeightSource], config: Options) -> WeightSource:

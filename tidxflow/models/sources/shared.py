@@ -1,6 +1,7 @@
 """One set of weights."""
 
-from ..tensors import Group, Weights, params, values
+from ..fitting import Targets
+from ..tensors import Group, Weights, assign, params, values
 from ..time import Time
 from .base import SOURCES, WeightSource
 
@@ -16,3 +17,6 @@ class Shared(WeightSource):
 
     def at(self, t: Time) -> Weights:
         return values(self.base)
+
+    def fit(self, targets: Targets) -> None:
+        assign(self.base, {name: targets.common(name) for name in self.base})

@@ -1,0 +1,163 @@
+"""Where a model is read from: a workdir, an export, `hf:NAME` or `pretrained:NAME`."""
+
+import functools
+import hashlib
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from ..aliases import JsonObject, Location
+from ..architectures import Architecture
+from ..architectures.reading import WEIGHTS_FILE, read_config, read_params
+from ..config import Config
+from ..data import AnySplit, Dataset, Split, Tokenizer
+from ..data.published import published_tokenizer
+from ..data.tokenizers import HuggingFace
+from ..errors import UserError, unknown
+from ..models import LanguageModel, Params, declared
+from ..workdir import Record, Workdir
+from .compression import unpack
+from .continuation import Habits
+
+PRETRAINED = Path(__file__).parents[1] / "pretrained"
+
+
+class Stored(Workdir):
+    """A workdir or an export."""
+
+    is_read_only = False
+
+    def weights(self, model: LanguageModel, step: str | int) -> tuple[Params, int]:
+        """Those of "latest", "best" or a number; and their step."""
+        chosen = self.check_step(step)
+        if export := self.record().export:
+            return jax.device_put(self._exported(export, model)), chosen
+        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        shapes = {
+            name: jax.ShapeDtypeStruct(tensor.shape, np.float32, sharding=device)
+            for name, tensor in declared(model).items()
+        }
+        return self.checkpoints.restore(chosen, params=shapes)["params"], chosen
+
+    def check_step(self, step: str | int) -> int:
+        if not (export := self.record().export):
+            return self.choose_step(step)
+        if str(step) not in ("latest", str(export["step"])):
+            raise UserError(f"This export holds only step {export['step']}.")
+        return export["step"]
+
+    def _exported(self, export: JsonObject, model: LanguageModel) -> Params:
+        path = self.path / WEIGHTS_FILE
+        data = path.read_bytes() if path.exists() else b""
+        if hashlib.sha256(data).hexdigest() != export["sha256"]:
+            raise UserError(
+                f"{path} is missing or damaged: it fails its checksum. Export it again."
+            )
+        try:
+            stored, tensors = safetensors.numpy.load(data), declared(model)
+            if extra := {name.partition(":")[0] for name in stored} - tensors.keys():
+                raise KeyError(min(extra))
+            return unpack(stored, tensors)
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"{path} does not hold the tensors that the config describes. Was config.json, or "
+                f"a part of yours, edited? {error}"
+            ) from None
+
+    @property
+    def has_corpus(self) -> bool:
+        record = self.record()
+        return bool(record.corpus["splits"]) or record.config.data.is_task
+
+    def split(self, name: str) -> AnySplit:
+        if not self.has_corpus:
+            raise UserError(
+                f"{self.record().corpus['name']} comes with no corpus. Name one for `eval` or "
+                "`convert`, such as --config.data.name=wikitext2_raw."
+            )
+        return super().split(name)
+
+    def habits(self, tokenizer: Tokenizer) -> Habits:
+        record = self.record()
+        splits = record.corpus["splits"]
+        trained = [stats for name, stats in splits.items() if name.startswith("train")]
+        if not trained or not all(stats["examples"] for stats in trained):
+            return Habits()
+        if "checksum" in trained[0]:
+            ends = all(stats.get("one_line") for stats in trained)
+            return Habits(ends, any(stats.get("joined") for stats in trained))
+        # The first release did not record it, but kept the validation split.
+        if tokenizer.end_ids or not (self.path / "tokens" / "validation.tokens").exists():
+            return Habits()
+        split = Split.open(self.path / "tokens", "validation", splits["validation"])
+        spans = () if split.examples is None else split.examples
+        texts = (tokenizer.decode(split.tokens[first:end].tolist()) for _, first, end in spans)
+        return Habits(all(text.count("\n") == 1 for text in texts))
+
+
+class Packaged(Stored):
+    is_read_only = True
+
+    def __init__(self, name: str) -> None:
+        if name not in (names := [path.name for path in PRETRAINED.iterdir()]):
+            raise unknown("pretrained model", name, names)
+        super().__init__(PRETRAINED / name)
+
+
+class Published(Stored):
+    """A model of `transformers`, as if it were an export at step 0."""
+
+    is_read_only = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"hf:{name}")
+        self.name = name
+
+    @functools.cached_property
+    def _found(self) -> tuple[Architecture, Config, Tokenizer]:
+        architecture, config, rows = read_config(self.name)
+        tokenizer = published_tokenizer(self.name)
+        if tokenizer.vocab_size > rows:
+            raise UserError(
+                f"hf:{self.name} has {rows} rows for its tokenizer's {tokenizer.vocab_size} tokens."
+            )
+        if isinstance(tokenizer, HuggingFace):  # A table may be padded.
+            tokenizer = tokenizer.declaring(vocab_size=rows)
+        return architecture, config, tokenizer
+
+    def tokenizer(self) -> Tokenizer:
+        return self._found[2]
+
+    def record(self) -> Record:
+        corpus = Dataset(f"hf:{self.name}", self.tokenizer(), {}).describe()
+        return Record(self._found[1], corpus, export={"step": 0})
+
+    def _exported(self, export: JsonObject, model: LanguageModel) -> Params:
+        architecture, config, _ = self._found
+        return read_params(self.name, architecture, model, config.model.heads)
+
+
+_PREFIXES = {"hf": Published, "pretrained": Packaged}
+
+
+def open_stored(location: Location | Stored) -> Stored:
+    if isinstance(location, Stored):
+        return location
+    prefix, _, name = str(location).partition(":")
+    is_named = prefix in _PREFIXES and name and not name.startswith("//")
+    return (
+        _PREFIXES[prefix](name)
+        if is_named and not Path(str(location)).is_dir()
+        else Stored(location)
+    )
+
+
+def open_at_step(source: str) -> tuple[Stored, str]:
+    """Reads `SOURCE`, `SOURCE@best` or `SOURCE@500`."""
+    found = re.fullmatch(r"(.+)[@:](best|latest|\d+)", source)
+    if found and not Path(source).expanduser().exists():
+        return open_stored(found[1]), found[2]
+    return open_stored(source), "latest"
