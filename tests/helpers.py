@@ -9,11 +9,12 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from tidxflow import cli
 from tidxflow.config import build_model, get_config, resolve
-from tidxflow.models import initial_values, with_parameters
+from tidxflow.models import initial_values, parameters, with_parameters
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORT = {"train.steps": 12, "train.log_every": 2, "train.eval_every": 4, "checkpoint.every": 4}
@@ -61,6 +62,11 @@ def build(spec, settings=(), vocab_size=50, noise=0.1):
     config = resolve(get_config(f"{name}:tiny,{presets}"), dict(settings))
     model = build_model(config.model, vocab_size)
     return with_parameters(model, noisy_params(model, noise=noise))
+
+
+def forward(model):
+    compiled = jax.jit(lambda params, tokens: with_parameters(model, params)(tokens))
+    return lambda tokens: np.asarray(compiled(parameters(model), tokens))
 
 
 def call(*words):
@@ -129,7 +135,6 @@ def losses(workdir):
 def assert_same_run(workdir, other):
     """Bit-identical parameters, and the same loss rows."""
     import tidxflow
-    from tidxflow.models import parameters
 
     ours, theirs = (parameters(tidxflow.load(path).model) for path in (workdir, other))
     assert all(np.array_equal(ours[name], theirs[name]) for name in theirs)

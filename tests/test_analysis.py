@@ -56,7 +56,13 @@ def test_token_sensitivity_of_a_linear_system():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"model.step": "heun"}, {"model.depth": 3, "model.unshared_ends": True}], ids=str
+    "settings",
+    [
+        {"model.step": "heun"},
+        {"model.depth": 3, "model.unshared_ends": True},
+        {"model.inject": "decay", "model.prelude": 1, "model.core_blocks": 2, "model.loops": 2},
+    ],
+    ids=str,
 )
 def test_a_trajectory_ends_where_the_model_does(settings):
     model, tokens = build("tis", settings), np.arange(9)[None]
@@ -68,7 +74,7 @@ def test_a_trajectory_ends_where_the_model_does(settings):
 def test_analyze_writes_figures_numbers_and_a_page(copied, tmp_path):
     (tmp_path / "a.txt").write_text("<b>$x_$ & otter\n")
     result = succeed("analyze", f"--workdir={copied}", f"--text_file={tmp_path / 'a.txt'}")
-    assert len(result["figures"]) == 12
+    assert len(result["figures"]) == 16
     for name in result["figures"]:
         assert (copied / "analysis" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         assert "null" not in (copied / "analysis" / f"{name}.json").read_text()
@@ -76,12 +82,18 @@ def test_analyze_writes_figures_numbers_and_a_page(copied, tmp_path):
         "".join(json.loads((copied / "analysis" / "attribution.json").read_text())["tokens"])
         == "<b>$x_$ & otter"
     )
+    by_loops = json.loads((copied / "analysis" / "loop_loss.json").read_text())
+    assert by_loops["run"][by_loops["loops"].index(2)] == pytest.approx(
+        by_loops["stopped"][-1], abs=1e-4
+    )
     page = (copied / "analysis" / "index.html").read_text()
-    assert page.count('src="data:image/png') == page.count("src=") == 12 and "<b>" not in page
+    assert page.count('src="data:image/png') == page.count("src=") == 16 and "<b>" not in page
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["node", "deq", "universal", "mamba", "s4", "linformer", "fnet"])
+@pytest.mark.parametrize(
+    "name", ["node", "deq", "universal", "mamba", "s4", "linformer", "fnet", "huginn", "basis"]
+)
 def test_analyze_works_for_each_kind_of_model(name, corpus, tmp_path):
     tidxflow.train(tiny(name, corpus), tmp_path)
     assert {"similarity", "sensitivity", "stability"} <= set(

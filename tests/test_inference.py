@@ -1,7 +1,6 @@
 """Scoring, generation, fine-tuning, export and compression."""
 
 import collections
-import json
 
 import jax
 import numpy as np
@@ -10,17 +9,15 @@ from helpers import build, flags, noisy_params, prose, refuse, rows, succeed, ti
 from scipy.special import log_softmax
 
 import tidxflow
-from tidxflow.architectures.writing import stock_files
 from tidxflow.config import build_model
 from tidxflow.data import prepare
 from tidxflow.data.tokenizers import Bytes
-from tidxflow.data.vocabulary import fixed_tokenizer
 from tidxflow.inference.compression import pack, unpack
 from tidxflow.inference.continuation import Continuation
 from tidxflow.inference.generation import Generator, Row, Sampling
 from tidxflow.inference.scoring import Scorer
 from tidxflow.models import Tensor, parameters, with_parameters
-from tidxflow.training.transfer import inherited_settings, starting_values
+from tidxflow.training.transfer import starting_values
 
 TEXT = "the otter carries a café chair."
 
@@ -29,13 +26,6 @@ def logits_of(model, ids):
     return np.asarray(
         jax.jit(lambda p: with_parameters(model, p)(np.array([ids])))(parameters(model))[0]
     )
-
-
-def needs_the_hub(name):
-    try:
-        return fixed_tokenizer(name)
-    except tidxflow.UserError as error:
-        pytest.skip(str(error))
 
 
 def test_score_covers_a_text_of_any_length(finished, tmp_path):
@@ -115,7 +105,7 @@ def test_exact_match_is_that_of_greedy_decoding(tmp_path):
         tiny("transformer", tmp_path / "*.csv", {"train.steps": 40}), tmp_path / "run"
     )
     trained = tidxflow.load(tmp_path / "run")
-    right = [trained.generate(p, max_tokens=5, temperature=0) == c + "\n" for p, c in pairs["dev"]]
+    right = [trained.generate(p, max_tokens=20, temperature=0) == c + "\n" for p, c in pairs["dev"]]
     assert right == [True, False, True]
     assert (result["exact_match"], result["tokens"]) == (pytest.approx(2 / 3), 15)
 
@@ -209,81 +199,29 @@ def test_quantised_values_are_packed_and_rounded_to_nearest(kind, bits):
     )
 
 
-def assert_transformers_agrees(folder, model, tokenizer):
-    transformers = pytest.importorskip("transformers")
-    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
+def test_lists_give_what_each_text_gives_alone(finished):
+    trained, texts = tidxflow.load(finished), [TEXT * 3, "", "the", TEXT]
+    for found, text in zip(trained.score(texts), texts, strict=True):
+        alone = trained.score(text)
+        assert found["tokens"] == alone["tokens"]
+        np.testing.assert_allclose(found["logprobs"][1:], alone["logprobs"][1:], atol=1e-5)
+    prompts = ["the", "", "a heron"]
+    assert trained.generate(prompts, max_tokens=9) == [
+        trained.generate(p, max_tokens=9) for p in prompts
+    ]
+    assert trained.score([]) == trained.generate([]) == []
+
+
+def test_generation_ends_before_the_first_stop(finished):
+    trained = tidxflow.load(finished)
+    whole = trained.generate("the", max_tokens=25, temperature=0.3)
+    stops = [whole[9:12], "never", whole[15:17]]
+    expected = whole[: min(whole.find(stop) for stop in stops[::2])]
+    assert trained.generate("the", max_tokens=25, temperature=0.3, stop=stops) == expected
+    words = (
+        "--prompt=the",
+        "--max_tokens=25",
+        "--temperature=0.3",
+        *(f"--stop={s}" for s in stops),
     )
-    assert not any(report.values())
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt")["input_ids"]
-    assert ids[0].tolist() == tokenizer.encode(TEXT)
-    np.testing.assert_allclose(
-        theirs(ids).logits[0].detach().numpy(), logits_of(model, ids[0].tolist()), atol=1e-4, rtol=0
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "tokenizer"), [("tim", "byte"), ("node", "bpe"), ("transformer", "word")]
-)
-@pytest.mark.slow
-def test_transformers_loads_an_exported_run(name, tokenizer, corpus, tmp_path):
-    tidxflow.train(tiny(f"{name}:stock", corpus, {"data.tokenizer": tokenizer}), tmp_path / "run")
-    succeed("export", f"--workdir={tmp_path / 'run'}", f"--output={tmp_path / 'hf'}", "--format=hf")
-    trained = tidxflow.load(tmp_path / "run")
-    assert_transformers_agrees(tmp_path / "hf", trained.model, trained.tokenizer)
-
-
-@pytest.mark.parametrize(
-    ("spec", "settings"),
-    [
-        ("tim:reference", {}),
-        ("node:reference", {}),
-        (
-            "recursive:stock",
-            {"model.positions": "learned", "model.depth": 4, "model.unshared_ends": True},
-        ),
-        ("albert:stock", {"model.head": "factorised", "model.activation": "relu2"}),
-    ],
-    ids=str,
-)
-def test_other_models_have_a_stock_form_too(spec, settings, corpus, tmp_path):
-    model = build(spec, settings, 256, noise=0.03)
-    for name, content in stock_files(model, tiny(spec, corpus, settings), Bytes()).items():
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    assert_transformers_agrees(tmp_path, model, Bytes())
-
-
-@pytest.mark.slow
-def test_the_real_gpt2_equals_that_of_transformers(corpus):
-    transformers, name = pytest.importorskip("transformers"), "openai-community/gpt2"
-    tokenizer = needs_the_hub(name)
-    config = tiny("transformer", corpus, {"train.init_from": f"hf:{name}"})
-    config = config.updated(inherited_settings(config))
-    model = build_model(config.model, tokenizer.vocab_size)
-    model = with_parameters(model, dict(starting_values(config, model, tokenizer)))
-    ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt")["input_ids"]
-    assert (config.data.tokenizer, tokenizer.end_id, ids[0].tolist()) == (
-        name,
-        50256,
-        tokenizer.encode(TEXT),
-    )
-    expected = (
-        transformers.AutoModelForCausalLM.from_pretrained(name)(ids).logits[0].detach().numpy()
-    )
-    np.testing.assert_allclose(logits_of(model, ids[0].tolist()), expected, atol=1e-3, rtol=0)
-
-
-@pytest.mark.slow
-def test_a_gpt2_folder_can_be_fine_tuned(corpus, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=256, n_embd=16, n_layer=2, n_head=2, n_positions=64)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "gpt2")
-    Bytes().to_huggingface().save(str(tmp_path / "gpt2" / "tokenizer.json"))
-    result = tidxflow.train(
-        tiny("transformer", corpus, {"train.init_from": f"hf:{tmp_path / 'gpt2'}"}),
-        tmp_path / "run",
-    )
-    assert result["loss"] < np.log(256) - 0.5
-    assert (
-        json.loads((tmp_path / "run" / "config.json").read_text())["model"]["max_positions"] == 64
-    )
+    assert succeed("generate", f"--workdir={finished}", *words)["text"] == expected

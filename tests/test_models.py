@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import build
+from helpers import build, forward
 from switches import SWITCHES, sample
 
 from tidxflow.config import build_model, get_config, resolve
@@ -18,11 +18,6 @@ TOKENS = np.random.default_rng(0).integers(50, size=(2, 24))
 
 def full_size(spec, settings=None):
     return build_model(resolve(get_config(spec), settings).model, 256)
-
-
-def forward(model):
-    compiled = jax.jit(lambda params, tokens: with_parameters(model, params)(tokens))
-    return lambda tokens: np.asarray(compiled(parameters(model), tokens))
 
 
 @pytest.mark.parametrize(("spec", "settings"), CASES, ids=str)

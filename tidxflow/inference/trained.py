@@ -95,9 +95,12 @@ class TrainedModel:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         sampling = Sampling(max_tokens, temperature, top_k, top_p, seed, stops, exit_threshold)
         rows = [self._begin(own, sampling) for own in _texts(prompt)]
-        self._generator.finish(self._decoding_params(), rows)
-        self._count_loops(rows)
+        self._finish(rows)
         return rows[0].text if isinstance(prompt, str) else [row.text for row in rows]
+
+    def _finish(self, rows: list[Continuation], batch_size: int = 16) -> None:
+        self._generator.finish(self._decoding_params(), rows, batch_size)
+        self._count_loops(rows)
 
     def _stream(self, prompt: str, sampling: Sampling) -> Iterator[str]:
         row, shown = self._begin(prompt, sampling), 0

@@ -36,13 +36,14 @@ def export(
     loss = summary["loss"] if summary.get("step") == trained.step else None
     result = {"format": format, "step": trained.step, "parameters": size}
 
-    files, weights_file, lossy = writer.write(trained, record, compression)
-    if lossy:
+    files, counted, lossy, their_scorer = writer.write(trained, record, compression)
+    result |= compression._asdict() | {"loss_before": None} if any(compression) else {}
+    if any(compression) and folder.has_corpus:
         scorer, split = Scorer(trained.model, trained.config), folder.split("validation")
-        before = loss or scorer.evaluate(parameters(trained.model), split)["loss"]
-        result |= compression._asdict() | {"loss_before": before}
-        loss = scorer.evaluate(jax.device_put(lossy), split)["loss"]
-    result |= {"loss": loss, "bytes": len(files[weights_file]), "float32_bytes": 4 * size}
+        result["loss_before"] = loss or scorer.evaluate(parameters(trained.model), split)["loss"]
+        loss = (their_scorer or scorer).evaluate(jax.device_put(lossy or {}), split)["loss"]
+    stored = sum(len(files[name]) for name in counted)
+    result |= {"loss": loss, "bytes": stored, "float32_bytes": 4 * size}
     write_folder(
         target, {"README.md": model_card(trained, record, result, writer.usage(trained))} | files
     )

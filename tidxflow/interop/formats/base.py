@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ...config import ModelConfig
+from ...inference.scoring import Scorer
 from ...inference.trained import TrainedModel
 from ...models import Params
 from ...parts import Part, Registry
@@ -18,8 +19,9 @@ class Compression(NamedTuple):
 
 class Written(NamedTuple):
     files: Files
-    weights_file: str
+    model_files: tuple[str, ...]  # Those that count as its size.
     lossy: Params | None = None  # The parameters as they read back, if they have changed.
+    scorer: Scorer | None = None  # For a format that computes in its own way.
 
 
 class Format(Part):

@@ -38,4 +38,6 @@ class HuggingFace(Format):
 
     @classmethod
     def write(cls, trained: TrainedModel, record: Record, compression: Compression) -> Written:
-        return Written(stock_files(trained.model, trained.config, trained.tokenizer), WEIGHTS_FILE)
+        return Written(
+            stock_files(trained.model, trained.config, trained.tokenizer), (WEIGHTS_FILE,)
+        )

@@ -34,4 +34,6 @@ class Tidxflow(Format):
         files: Files = {WEIGHTS_FILE: weights, TOKENIZER_FILE: trained.tokenizer.to_json()}
         exported = dataclasses.replace(record, export=about | compression._asdict())
         files[RECORD_FILE] = exported.to_json()
-        return Written(files, WEIGHTS_FILE, unpack(stored, tensors) if any(compression) else None)
+        return Written(
+            files, (WEIGHTS_FILE,), unpack(stored, tensors) if any(compression) else None
+        )

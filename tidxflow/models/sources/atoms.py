@@ -7,7 +7,7 @@ import numpy as np
 from ...options import option
 from ..tensors import Group, Weights, params, values
 from ..time import EMBEDDING, TimeNetwork
-from .base import SOURCES, Precomputed, WeightSource
+from .base import SOURCES, Precomputed, Terms, WeightSource
 from .shared import Shared
 
 
@@ -35,6 +35,10 @@ class Atoms(Precomputed):
         atoms = values(self.atoms)
         mixed = {name: jnp.tensordot(row[i], atoms[name], 1) for i, name in enumerate(self.names)}
         return values(self.base) | mixed
+
+    def factors(self, t: float) -> dict[str, Terms]:
+        rows = zip(self.names, self.precompute(np.array([t]))[0], strict=True)
+        return {n: [[self.atoms[n][i], c] for i, c in enumerate(row)] for n, row in rows}
 
     def flops(self) -> int:
         return 2 * sum(atoms.tensor.size for atoms in self.atoms.values())

@@ -14,6 +14,9 @@ from ..fitting import Targets
 from ..tensors import Group, Weights
 from ..time import Time, layer_index
 
+# A matrix as a sum of products. A vector among them is a diagonal matrix, and a scalar a factor.
+Terms = list[list[jax.Array]]
+
 
 class WeightSource(nnx.Module, Part):
     """Gives plain tensors for any t in [0, 1]. A subclass needs `__init__` and `at`."""
@@ -42,6 +45,10 @@ class WeightSource(nnx.Module, Part):
     def flops(self) -> int:
         """The matrix FLOPs of one `at`, where they are worth counting."""
         return 0
+
+    def factors(self, t: float) -> dict[str, Terms]:
+        """For an export that stores shared weights once: those matrices of `at` that are made."""
+        return {}
 
     def fit(self, targets: Targets) -> None:
         """For `convert`: sets the parameters so that `at` gives the targets, as near as it can."""

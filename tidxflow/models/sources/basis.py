@@ -12,7 +12,7 @@ from ...options import option
 from ..fitting import Targets, factorise
 from ..tensors import Group, Tensor, Weights, assign, normal, params, values
 from ..time import layer_index
-from .base import SOURCES, Precomputed, WeightSource, layer_rows
+from .base import SOURCES, Precomputed, Terms, WeightSource, layer_rows
 from .low_rank import Ranked
 from .none import PerLayer
 
@@ -74,6 +74,14 @@ class Basis(Precomputed):
             basis = jnp.asarray(self.bases[names[0]][...])[layer // layers]
             weights |= {name: basis @ weights[name] for name in names}
         return weights
+
+    def factors(self, t: float) -> dict[str, Terms]:
+        i = layer_index(t, self.depth)
+        return {
+            name: [[self.bases[names[0]][i // layers], self.layers[name][i]]]
+            for names, layers, _ in self.families
+            for name in names
+        }
 
     def fit(self, targets: Targets) -> None:
         own = dict(targets.tensors)

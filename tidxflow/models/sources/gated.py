@@ -15,7 +15,7 @@ from ..fitting import Targets, damped_solve
 from ..spec import BlockSpec
 from ..tensors import Group, Weights, assign, params, values
 from ..time import TimeNetwork
-from .base import SOURCES, Precomputed, WeightSource
+from .base import SOURCES, Precomputed, Terms, WeightSource
 from .shared import Shared
 
 Gates = Float[Array, "times channels"]
@@ -89,6 +89,19 @@ class Gated(Precomputed):
             else:
                 weights[name] *= row.reshape(shape)
         return weights
+
+    def factors(self, t: float) -> dict[str, Terms]:
+        gate, base = self.precompute(np.array([t]))[0], values(self.base)
+
+        def terms(w: jax.Array) -> Terms:
+            if self.config.modulation != "additive":
+                return [[gate, w] if self.side == "inputs" else [w, gate]]
+            offset = (gate - self._squash(jnp.zeros_like(gate))) / math.sqrt(len(w))
+            if self.side == "inputs":
+                return [[w], [offset[:, None], jnp.ones_like(w[:1])]]
+            return [[w], [jnp.ones_like(w[:, :1]), offset[None]]]
+
+        return {name: terms(base[name]) for name in self.gated}
 
     def _best_gate(self, targets: Targets, base: dict[str, np.ndarray], layer: int) -> np.ndarray:
         system: Any = 0

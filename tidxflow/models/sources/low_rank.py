@@ -10,7 +10,8 @@ from ...options import option
 from ..fitting import Targets, factorise
 from ..spec import BlockSpec
 from ..tensors import Group, Tensor, Weights, assign, normal, params, values
-from .base import SOURCES, Precomputed, WeightSource, layer_rows
+from ..time import layer_index
+from .base import SOURCES, Precomputed, Terms, WeightSource, layer_rows
 from .none import Independent, PerLayer
 from .shared import Shared
 
@@ -37,6 +38,10 @@ class LowRankTerms(Precomputed):
 
     def assemble(self, row: Factors) -> Weights:
         return {name: down @ row.up[name] for name, down in row.down.items()}
+
+    def factors(self, t: float) -> dict[str, Terms]:
+        i = layer_index(t, self.depth)
+        return {name: [[self.down[name][i], self.up[name][i]]] for name in self.down}
 
     def flops(self) -> int:
         return sum(2 * math.prod(d.shape[1:]) * self.up[n].shape[2] for n, d in self.down.items())
@@ -73,6 +78,9 @@ class LowRank(LowRankTerms):
     def assemble(self, row: tuple[Factors, Weights]) -> Weights:  # type: ignore[override]
         base, terms = values(self.base), super().assemble(row[0])
         return base | row[1] | {name: base[name] + term for name, term in terms.items()}
+
+    def factors(self, t: float) -> dict[str, Terms]:
+        return {name: [[self.base[name][...]], *own] for name, own in super().factors(t).items()}
 
     def fit(self, targets: Targets) -> None:
         common = {name: targets.common(name) for name in self.base}

@@ -1,0 +1,1 @@
+"""A model as ONNX graphs. It needs the `onnx` extra."""
