@@ -50,7 +50,7 @@ MISTAKES = [
     ("--config.train.batch_size=-8", "at least 1"),
     ("--config.optimizer.learning_rate=nan", "a number"),
     ("--config.model.heads=3", "1, 2, 4"),
-    ("--config.model.rank=4", "model.sharing=low_rank"),
+    ("--config.model.rank=4", "model.sharing=basis or low_rank"),
     ("--config=transformer --config.model.step=rk4", "between layers"),
     ("--config=mamba:reference", "no reference form"),
     ("--config=tis:ptb,wikitext2", "conflict"),

@@ -107,7 +107,6 @@ def unshared(tmp_path_factory, corpus):
     settings = {
         "model.depth": 4,
         "train.steps": 40,
-        "checkpoint.every": 20,
         "data.tokenizer": "char",
     }
     tidxflow.train(tiny("transformer", corpus, settings), workdir)
@@ -147,7 +146,7 @@ def test_convert_writes_an_export_that_its_source_can_heal(unshared, corpus, tmp
 @pytest.mark.slow
 def test_a_student_moves_towards_its_teacher_and_resumes(unshared, corpus, tmp_path):
     def config(weight):
-        settings = {"train.distill_from": f"{unshared}@20", "train.distill_weight": weight}
+        settings = {"train.distill_from": f"{unshared}@36", "train.distill_weight": weight}
         return tiny("tim", corpus, settings | {"data.tokenizer": "char"})
 
     def stop(step, row):

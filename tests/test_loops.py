@@ -37,7 +37,8 @@ def test_the_loops_have_their_distributions():
     assert (poisson.mean(), poisson.var()) == pytest.approx((6, 6), rel=0.06)
     spread = drawn(config_of("huginn", model__loops=9))  # 1 + Poisson of a log-normal rate.
     assert (spread.mean(), spread.var()) == pytest.approx((9, 8 + 64 * np.expm1(0.25)), rel=0.1)
-    assert set(drawn(config_of("looped:parity"), 200, size=5)) == {5, 6, 7}
+    assert set(drawn(config_of("looped:parity"), 200, size=5)) == {5, 6, 7, 8, 9}
+    assert set(drawn(config_of("looped:parity", train__loop_sampling="fixed"), 9)) == {6}
     assert drawn(uniform, 30).tolist() != drawn(uniform.updated({"seed": 1}), 30).tolist()
 
 

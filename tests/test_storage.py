@@ -156,7 +156,7 @@ def test_a_failed_export_can_be_tried_again(finished, tmp_path, monkeypatch):
 
     words = ("export", f"--workdir={finished}", f"--output={tmp_path}")
     with monkeypatch.context() as patch:
-        patch.setattr("tidxflow.interop.export.write_whole", fail_at_the_weights)
+        patch.setattr("tidxflow.interop.folders.write_whole", fail_at_the_weights)
         assert call(*words)[0] == 1
     (tmp_path / "theirs.txt").write_text("not ours to delete")
     assert "not an empty folder" in refuse(*words)

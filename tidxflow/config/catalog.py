@@ -120,16 +120,18 @@ PRESETS: dict[str, Settings] = {
 }
 
 _ELASTIC: Settings = {"model.inject": "add", "model.loop_norm": True}
-_ELASTIC |= {"train.loop_sampling": "uniform"}
+_ELASTIC |= {"train.loop_sampling": "uniform", "train.min_loops": 2, "train.max_loops": 8}
 # The convolution, no positions and loops that follow the size are what carry to longer inputs.
 _ON_A_TASK: Settings = _size(64, 6, 4) | {
     "model.positions": "none",
     "train.loop_sampling": "length",
+    "train.min_loops": 4,
+    "train.extra_loops": 4,
     "train.steps": 3000,
     "train.eval_every": 500,
     "checkpoint.every": 500,
     "optimizer.learning_rate": 0.01,
-    "data.task_curriculum": 0.5,
+    "data.task_curriculum": 0.2,
 }
 # What a preset means for one model. Every preset's own settings come after these.
 MODEL_PRESETS: dict[tuple[str, str], Settings] = {

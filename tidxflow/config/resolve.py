@@ -180,7 +180,8 @@ def resolve(config: Any, overrides: Mapping[str, Any] | None = None) -> Config:
 
     unused = rules.unused_keys(result)
     for name, need in unused.items():
-        if name in _SIZE_KEYS and name not in overrides:
+        by_preset = (own.get(name) for own in catalog.MODEL_PRESETS.values() if name in own)
+        if name not in overrides and (name in _SIZE_KEYS or chosen.get(name) in by_preset):
             continue
         if name in chosen and chosen[name] not in (FIELDS[name].default, defaults.get(name)):
             raise UserError(f"{name}={chosen[name]} would have no effect: it needs {need}.")

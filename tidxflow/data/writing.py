@@ -65,10 +65,20 @@ def _batches(runs: Iterable[_Run], characters: float) -> Iterator[list[_Run]]:
     yield batch
 
 
+class _Joined(NamedTuple):
+    """Runs that were tokenized together."""
+
+    texts: list[str]
+    ids: list[np.ndarray]
+    spans: bool  # A token reaches from one into the next.
+
+    def is_kept(self, tokenizer: Tokenizer) -> bool:
+        return tokenizer.keeps("".join(self.texts), np.concatenate(self.ids))
+
+
 def _encoded(
     runs: Iterable[_Run], tokenizer: Tokenizer, most: float
-) -> Iterator[tuple[_Run, str, np.ndarray, bool]]:
-    """Also whether a token reaches from one of the joined runs into the next."""
+) -> Iterator[tuple[_Run, str, np.ndarray, _Joined]]:
     for batch in _batches(runs, min(2 * PIECE_SIZE, most)):  # So that little is read past `most`.
         texts = [run.counted if tokenizer.end_id is None else run.text for run in batch]
         ends = [i + 1 for i, run in enumerate(batch) if not run.joins]
@@ -77,7 +87,7 @@ def _encoded(
         for group in groups:
             own = texts[group]
             found, spans = tokenizer.encode_together(own) if own[1:] else ([next(alone)], False)
-            yield from zip(batch[group], own, found, itertools.repeat(spans))
+            yield from zip(batch[group], own, found, itertools.repeat(_Joined(own, found, spans)))
 
 
 def write_split(
@@ -102,10 +112,10 @@ def write_split(
             start, first_scored = counts["tokens"], None
             counts["examples"] += 1
 
-        for run, text, ids, spans in _encoded(_runs(pieces, config.rules > 1), tokenizer, most):
-            has_prompt, joined = has_prompt or run.is_prompt, joined or spans
-            if not run.is_prompt and name != "train" and not spans:
-                lossless = lossless and tokenizer.keeps(text, ids)
+        for run, text, ids, whole in _encoded(_runs(pieces, config.rules > 1), tokenizer, most):
+            has_prompt, joined = has_prompt or run.is_prompt, joined or whole.spans
+            if not run.is_prompt and name != "train" and lossless:
+                lossless = tokenizer.keeps(text, ids) or whole.is_kept(tokenizer)
             if run.begins and tokenizer.start_ids:
                 ids = np.append(tokenizer.start_ids, ids)
             if run.is_prompt:

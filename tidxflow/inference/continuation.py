@@ -20,6 +20,19 @@ class Habits(NamedTuple):
 NO_HABITS = Habits()
 
 
+def _open_end(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """A prompt's last tokens, if one longer token could stand for them and what follows."""
+    for count in range(min(_SEEN, len(ids) - (not tokenizer.start_ids)), 0, -1):
+        if _extensions(tokenizer, ids[-count:]).any():
+            return ids[-count:]
+    return []
+
+
+def _extensions(tokenizer: Tokenizer, ids: list[int]) -> np.ndarray:
+    begun = b"".join(tokenizer.token_bytes[i] for i in ids)
+    return np.array([own.startswith(begun) and own != begun for own in tokenizer.token_bytes])
+
+
 class Continuation(Row):
     """The prompt and `text` together are what all the tokens decode to."""
 
@@ -27,8 +40,7 @@ class Continuation(Row):
         self, tokenizer: Tokenizer, prompt: str, sampling: Sampling, habits: Habits = NO_HABITS
     ) -> None:
         ids = tokenizer.encode(prompt)
-        # Where tokens join, the prompt's last is chosen again, among those that begin with it.
-        self._redone = ids[-1:] if habits.joins and len(ids) > 1 else []
+        self._redone = _open_end(tokenizer, ids) if habits.joins else []
         begun = [*tokenizer.start_ids, *ids[: len(ids) - len(self._redone)]]
         new_document = tokenizer.encode("\n") if tokenizer.end_id is None else [tokenizer.end_id]
         super().__init__(begun or new_document or [0], sampling)
@@ -38,18 +50,18 @@ class Continuation(Row):
         self._held: list[int] = []  # They end in the middle of a character.
 
     def choose(self, logits: np.ndarray) -> int:
-        if self._redone and not self.tokens:
-            spelling = self._tokenizer.token_bytes
-            fits = [token.startswith(spelling[self._redone[0]]) for token in spelling]
+        if self._redone:  # They are chosen again, or a token that begins with them is.
+            fits = _extensions(self._tokenizer, self._redone)
+            fits[self._redone[0]] = True
             logits = np.where(fits, logits, -np.inf)
         return super().choose(logits)
 
     def append(self, token: int) -> None:
-        is_prompts = not self.tokens and [token] == self._redone
+        if self._redone[:1] == [token]:  # Nothing new, so it does not count.
+            self._shown.append(self._redone.pop(0))
+            return
         super().append(token)
-        if is_prompts:  # Nothing new, so it does not count.
-            self._redone, self.tokens, self.is_done = [], [], False
-        is_end = token in self._tokenizer.end_ids and not is_prompts
+        self._redone, is_end = [], token in self._tokenizer.end_ids
         self._held += [] if is_end else [token]
         self.is_done |= is_end
         new = self._tokenizer.decode(self._shown + self._held)[self._known :]

@@ -74,7 +74,7 @@ def _sublayers(model: LanguageModel) -> Iterator[tuple[str, str, Sublayer, slice
 def _targets(
     group: str, source: WeightSource, layers: list[SublayerWeights]
 ) -> dict[str, np.ndarray]:
-    shapes = jax.eval_shape(source.at, 1.0)
+    shapes = source.at(1.0)
     found: list[Params] = [
         {"norm": own.norm, "post_norm": own.post_norm, "conv": {"conv": own.conv}}.get(group)
         or own.mixer

@@ -63,7 +63,8 @@ class _Judge:
             counts = [max(config.model.loops + longer, 1)]  # They follow the size here too.
         here = dataclasses.replace(record, config=config)
         configs = {n: local_config(here, request.depth, n or None) for n in counts or [0]}
-        models = {n: build_model(c.model, record.corpus["vocabulary"]) for n, c in configs.items()}
+        vocab_size = folder.tokenizer().vocab_size
+        models = {n: build_model(c.model, vocab_size) for n, c in configs.items()}
         self.request, self.split = request, _choose_split(folder, config, request)
         self.model = next(iter(models.values()))
         self._scorers = {n: Scorer(models[n], own) for n, own in configs.items()}
