@@ -1,7 +1,6 @@
 """The CPU ratios of docs/performance.md. Run it while nothing else runs; it needs torch.
 
-The two sides of a ratio take turns, and the figure is the median over rounds, since a shared
-machine's speed drifts. Give functions' names as arguments to run only those.
+The figure is the median over rounds. Give functions' names as arguments to run only those.
 """
 
 import json
@@ -9,7 +8,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 from tidxflow import process
@@ -18,7 +16,6 @@ process.skip_absent_accelerators()
 process.hide_unused_cuda_plugin()
 process.keep_freed_memory()  # For PyTorch too.
 
-import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 
 import tidxflow  # noqa: E402
@@ -28,6 +25,7 @@ from tidxflow.kernels.bench import bench_scan, median_seconds  # noqa: E402
 from tidxflow.models import count_parameters  # noqa: E402
 
 from .other_commit import step_at  # noqa: E402
+from .timing import show, take_turns  # noqa: E402
 from .torch_gpt import training_step  # noqa: E402
 
 FIRST_RELEASE = "5a9d3f6"
@@ -36,26 +34,6 @@ ADAMW = {"optimizer.name": "adamw"}
 
 def config(spec: str, settings: dict[str, Any] | None = None) -> Config:
     return resolve(get_config(spec), settings)
-
-
-def take_turns(rounds: int = 41, **runs: Callable[[], Any]) -> dict[str, list[float]]:
-    def timed(run: Callable[[], Any]) -> float:
-        began = time.perf_counter()
-        jax.block_until_ready(run())
-        return time.perf_counter() - began
-
-    seconds = [{name: timed(run) for name, run in runs.items()} for _ in range(rounds + 1)][1:]
-    times = {name: [turn[name] for turn in seconds] for name in runs}
-    print(
-        json.dumps({f"{name}_ms": round(1000 * statistics.median(t)) for name, t in times.items()})
-    )
-    return times
-
-
-def show(name: str, top: list[float], bottom: list[float], factor: float = 1.0) -> None:
-    ratios = [round(factor * a / b, 2) for a, b in zip(top, bottom, strict=True)]
-    low, median, high = statistics.quantiles(ratios, method="inclusive")
-    print(json.dumps({name: median, "quartiles": [low, high]}), flush=True)
 
 
 def against_the_first_release() -> None:

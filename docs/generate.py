@@ -1,5 +1,6 @@
 """Rewrites the reference in configuration.md from the code. A test checks that it is current."""
 
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,25 +14,29 @@ process.hide_unused_cuda_plugin()
 
 from tidxflow.cli.flags import COMMANDS
 from tidxflow.config import make_config, resolve
-from tidxflow.config.catalog import CORPORA, PRESETS
+from tidxflow.config.catalog import CORPORA, MODEL_PRESETS, PRESETS
 from tidxflow.config.schema import FIELDS
 from tidxflow.interop.formats import FORMATS
-from tidxflow.models import MIXERS, RULES, SOURCES
+from tidxflow.models import INJECTIONS, MIXERS, RULES, SOURCES
 from tidxflow.optimizers import OPTIMIZERS
 from tidxflow.options import about
 from tidxflow.tasks import TASKS
 
 PAGE = Path(__file__).with_name("configuration.md")
 PARTS = {"`model.sharing`": SOURCES, "Mixer": MIXERS, "`model.step`": RULES}
+PARTS |= {"`model.inject`": INJECTIONS}
 PARTS |= {"Task": TASKS, "`optimizer.name`": OPTIMIZERS, "`export --format`": FORMATS}
 MARKER = "<!-- The rest is written by docs/generate.py. -->\n"
 
 
 def reference() -> Iterator[str]:
     yield "\n## Presets\n\n| Preset | Sets |\n|---|---|"
-    for name, settings in PRESETS.items():
-        if name not in CORPORA:
-            yield f"| `{name}` | {', '.join(f'`{k}={v}`' for k, v in settings.items())} |"
+    names = {f"`{name}`": own for name, own in PRESETS.items() if own and name not in CORPORA}
+    for _, group in itertools.groupby(MODEL_PRESETS, MODEL_PRESETS.get):
+        pairs = list(group)
+        names[", ".join(f"`{model}:{preset}`" for model, preset in pairs)] = MODEL_PRESETS[pairs[0]]
+    for name, settings in names.items():
+        yield f"| {name} | {', '.join(f'`{k}={v}`' for k, v in settings.items())} |"
     yield f"| {', '.join(f'`{name}`' for name in CORPORA)} | `data.name` |"
 
     yield "\n## Keys\n\nA key marked * may change when a run resumes.\n"

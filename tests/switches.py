@@ -25,7 +25,10 @@ SWITCHES = {
     "model.norm": ("rms", "layer"),
     "model.conv": (0, 3),
     "model.qk_norm": (False, True),
-    "model.activation": ("gelu", "gelu_tanh", "relu2"),
+    "model.activation": ("gelu", "gelu_tanh", "relu2", "swiglu"),
+    "model.inject": ("none", "add", "concat", "decay"),
+    "model.post_norm": ("none", "branch", "sum"),
+    "model.kv_heads": (0, 1),
 }
 
 

@@ -5,7 +5,7 @@ import collections
 import jax
 import numpy as np
 import pytest
-from helpers import build, flags, noisy_params, prose, refuse, rows, succeed, tiny
+from helpers import ROOT, build, flags, noisy_params, prose, refuse, rows, succeed, tiny
 from scipy.special import log_softmax
 
 import tidxflow
@@ -225,3 +225,24 @@ def test_generation_ends_before_the_first_stop(finished):
         *(f"--stop={s}" for s in stops),
     )
     assert succeed("generate", f"--workdir={finished}", *words)["text"] == expected
+
+
+def test_the_packaged_model_is_small_and_writes_english():
+    at, folder = "--workdir=pretrained:tis-wikitext2", ROOT / "tidxflow/pretrained/tis-wikitext2"
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 1_000_000
+    words = succeed("generate", at, "--prompt=The river", "--temperature=0", "--max_tokens=60")[
+        "text"
+    ]
+    assert len({"the", "of", "was", "is", "and", "in", "to", "a"} & set(words.split())) >= 2
+    assert "tis-wikitext2" in refuse("generate", "--workdir=pretrained:tis")
+    assert "init_from" in refuse(at)
+
+
+@pytest.mark.slow
+def test_the_packaged_model_has_the_loss_on_its_card(real_data):
+    trained = tidxflow.load("pretrained:tis-wikitext2")
+    split = prepare(trained.config.data).split("validation")
+    found = Scorer(trained.model, trained.config).evaluate(
+        parameters(trained.model), split, limit=256
+    )
+    assert found["loss"] == pytest.approx(1.229, abs=0.04)  # It is a sample of the split.
