@@ -63,7 +63,7 @@ def early_exit(workdir: str) -> None:
             )
             return cache, jax.numpy.array([-log_probs[0, 0, row[i + 1]], loops])
 
-        return jax.lax.scan(step, model.init_cache(1, length), np.arange(length))[1]
+        return jax.lax.scan(step, model.init_cache(1, length), jax.numpy.arange(length))[1]
 
     def means(threshold: float) -> list[float]:
         found = [decoded(parameters(trained.model), row, threshold) for row in rows]

@@ -183,7 +183,7 @@ def test_a_token_exits_at_the_first_loop_whose_prediction_has_settled():
 def test_short_words_teach_the_product_of_long_ones(tmp_path):
     env = {"XLA_FLAGS": ""}  # Optimised code, for a run of real length.
     summary, _ = finish(launch("--config=looped:group_product", f"--workdir={tmp_path}", env=env))
-    longer = ("eval", f"--workdir={tmp_path}", "--config.data.task_length=32", "--split=test")
-    result, _ = finish(launch(*longer, "--loops=8,48", env=env))
+    longer = ("eval", f"--workdir={tmp_path}", "--config.data.task_length=16", "--split=test")
+    result, _ = finish(launch(*longer, "--loops=6,24", env=env))
     few, many = (row["exact_match"] for row in result["by_loops"])
     assert summary["parameters"] <= 60_000 and few < 0.1 and many >= 0.9

@@ -27,11 +27,11 @@ class GPT2(Architecture):
         theirs.among("scale_attn_weights", True)
         theirs.among("scale_attn_by_inverse_layer_idx", False)
         theirs.among("add_cross_attention", False)
-        width, context = theirs.size("n_embd", 768), theirs.size("n_positions", 1024)
+        width, context = theirs.size("n_embd"), theirs.size("n_positions", 1024)
         return {
             "width": width,
-            "depth": theirs.size("n_layer", 12),
-            "heads": theirs.size("n_head", 12),
+            "depth": theirs.size("n_layer"),
+            "heads": theirs.size("n_head"),
             "mlp_ratio": theirs.size("n_inner", 4 * width) / width,
             "positions": "learned",
             "max_positions": context,
