@@ -71,7 +71,9 @@ def test_full_rank_changes_no_logit(spec, keys, calibrated):
     assert change(*converted(spec, FIVE, keys, calibrated)).max() < 1e-3
 
 
-@pytest.mark.parametrize(("spec", "sharing"), [("huginn", "gated"), ("albert:stock", "low_rank")])
+@pytest.mark.parametrize(
+    ("spec", "sharing"), [("parcae", "gated"), ("huginn", "low_rank"), ("albert:stock", "low_rank")]
+)
 def test_widening_a_shared_model_changes_no_logit(spec, sharing):
     source, model = converted(spec, FIVE, {"sharing": sharing})
     assert change(source, model).max() < 1e-4 and block_parameters(model) > block_parameters(source)

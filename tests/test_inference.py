@@ -16,7 +16,8 @@ from tidxflow.inference.compression import pack, unpack
 from tidxflow.inference.continuation import Continuation
 from tidxflow.inference.generation import Generator, Row, Sampling
 from tidxflow.inference.scoring import Scorer
-from tidxflow.models import Tensor, parameters, with_parameters
+from tidxflow.models import Tensor, declared, parameters, with_parameters
+from tidxflow.models.unroll import multiplied_out
 from tidxflow.training.transfer import starting_values
 
 TEXT = "the otter carries a café chair."
@@ -246,3 +247,19 @@ def test_the_packaged_model_has_the_loss_on_its_card(real_data):
         parameters(trained.model), split, limit=256
     )
     assert found["loss"] == pytest.approx(1.229, abs=0.04)  # It is a sample of the split.
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("basis", {"model.depth": 3}),
+        ("recursive", {"model.own_vectors": True}),
+        ("tis", {"model.lora_rank": 2, "train.init_from": "-"}),
+    ],
+    ids=str,
+)
+def test_multiplying_factors_out_for_decoding_changes_no_logit(name, settings):
+    model, ids = build(name, settings), list(range(9))
+    whole = multiplied_out(model)
+    assert "factor" not in {tensor.role for tensor in declared(whole).values()}
+    np.testing.assert_allclose(logits_of(whole, ids), logits_of(model, ids), atol=1e-4)

@@ -156,7 +156,7 @@ def loss_surface(numbers: Numbers) -> Figure:
 def loop_loss(numbers: Numbers) -> Figure:
     figure, (panel,) = panels(1, size=(6, 3.4))
     stopped = numbers["stopped"]
-    panel.plot(range(1, len(stopped) + 1), stopped, "x--", label="read out early")
+    panel.plot(range(1, len(stopped) + 1), stopped, "x--", label="read out early", zorder=3)
     if numbers["loops"]:
         panel.plot(numbers["loops"], numbers["run"], "o-", label="run with these loops")
     panel.set(xlabel="loops", ylabel="loss (nats per token)")

@@ -52,8 +52,9 @@ def shared_config(source: Config, keys: Settings) -> Config:
     kept |= {"backend": "auto", "gate_hidden": kept.get("gate_hidden", 0)}
     if sharing == "low_rank" and not core.spec.block.source.part.is_constant:
         kept["own_vectors"] = True
-    data = dataclasses.asdict(source.data)
-    config = resolve({"seed": source.seed, "model": kept, "data": data}, keys)
+    # A named model's own way of drawing loops may not suit the new weights.
+    rest = {"data": dataclasses.asdict(source.data), "train": dataclasses.asdict(Config().train)}
+    config = resolve({"seed": source.seed, "model": kept} | rest, keys)
     new = config.model
     if new.depth != old.depth:
         raise UserError(
