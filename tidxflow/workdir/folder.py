@@ -65,7 +65,9 @@ class Workdir:
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = read_tokenizer(self.path / TOKENIZER_FILE)
-        if tokenizer.fingerprint != self.record().corpus["tokenizer_fingerprint"]:
+        corpus = self.record().corpus
+        described = corpus["tokenizer_fingerprint"], corpus["vocabulary"]
+        if (tokenizer.fingerprint, tokenizer.vocab_size) != described:
             raise UserError(
                 f"{self.path / TOKENIZER_FILE} is not the tokenizer that config.json describes. "
                 "Restore the run's own."
