@@ -10,7 +10,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import ROOT, SHORT, finish, launch, refuse, succeed, wait_until
+from helpers import ROOT, SHORT, call, finish, launch, refuse, succeed, wait_until
 
 from tidxflow.cli import main
 from tidxflow.config import get_config, resolve
@@ -302,7 +302,8 @@ def test_a_crashed_run_is_recorded_with_its_own_error(corpus, tmp_path, monkeypa
     earlier = tmp_path / "out" / "a" / "seed_1" / "train.log"
     earlier.parent.mkdir(parents=True)
     earlier.write_text("Error: The loss is NaN or infinite.\n")
-    assert succeed("study", "--config=mine.py", "--workdir=out")["failed"] == 1
+    status, message = call("study", "--config=mine.py", "--workdir=out")
+    assert status == 1 and f"No run succeeded. The first: {error}" in message
     (row,) = read_runs(tmp_path / "out" / "runs.jsonl")
     assert (row["status"], row["error"]) == ("failed", error)
     assert earlier.read_text().startswith("Error: The loss")

@@ -1,6 +1,11 @@
 """What the devices are, and can compute."""
 
 import functools
+import os
+import platform
+import re
+import sys
+from pathlib import Path
 
 import jax
 from jax.sharding import Mesh
@@ -35,3 +40,15 @@ def peak_flops(mesh: Mesh) -> float:
         return published * 1e12 * mesh.size
     # CPU devices share their host's cores.
     return matrix_rate(1024) * (jax.process_count() if device.platform == "cpu" else mesh.size)
+
+
+def describe_machine(mesh: Mesh) -> str:
+    """Step times compare only where this is the same."""
+    device = mesh.devices.flat[0]
+    if device.platform != "cpu":
+        return f"{mesh.size} × {device.device_kind}"
+    name, cores = platform.processor() or platform.machine(), os.cpu_count()
+    if sys.platform == "linux":
+        found = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M)
+        name, cores = found[1] if found else name, len(os.sched_getaffinity(0))
+    return f"{cores} × {name}"

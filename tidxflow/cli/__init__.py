@@ -71,6 +71,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         if (result := getattr(commands, args.command)(args)) is not None:
             _print_result(result)
+            if "error" in result:
+                raise RunError(result["error"])
             if result.get("ok") is False:
                 sys.exit(1)
     except UserError as error:

@@ -195,7 +195,8 @@ def study(args: Namespace) -> Result:
     from ..studies.definition import load_study
     from ..studies.runner import run_study
 
-    options = {name: getattr(args, name) for name in ("dry_run", "jobs", "slurm", "task", "test")}
+    names = ("dry_run", "jobs", "slurm", "task", "test", "cpus_per_task")
+    options = {name: getattr(args, name) for name in names}
     return run_study(load_study(args.config, args.overrides), args.workdir, **options)
 
 

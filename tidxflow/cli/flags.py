@@ -172,6 +172,7 @@ COMMANDS: dict[str, tuple[str, JsonObject]] = {
                 "runs at once, each on its own share of the cores", 1, type=positive_number
             ),
             "slurm": _flag("write and submit Slurm job arrays", action="store_true"),
+            "cpus_per_task": _flag("with --slurm, the cores of each run", type=positive_number),
             "task": _flag("do one run, by its number in --dry_run", type=whole_number),
             "test": _flag("also score the test split of finished runs, once", action="store_true"),
         },

@@ -1,47 +1,31 @@
 """A study file: what to run. docs/studies.md describes its keys."""
 
-import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..aliases import Settings
-from ..config import Config, get_config, resolve
-from ..config.schema import checked
+from ..aliases import JsonObject, Settings
+from ..config import get_config
+from ..config.schema import checked, flatten
 from ..errors import UserError, unknown
+from . import search
+from .evaluations import read_evaluations
+from .matching import DECIDES, matched
+from .rows import METRICS
+from .variant import Variant
 
 SEEDS = (42, 123, 456, 789, 1011)
-_KEYS = ("variants", "seeds", "presets", "settings", "search", "cpu")
-
-
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    spec: str  # As for --config.
-    settings: Settings
-    group: str | None
-    init_from: str | None  # Another variant, whose run of the same seed it starts from.
-
-    @property
-    def folder(self) -> str:
-        """The name where it is safe on every file system; otherwise a stand-in for it."""
-        if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", self.name) and self.name not in (
-            "search",
-            "report",
-            "slurm",
-        ):
-            return self.name
-        suffix = hashlib.sha256(self.name.encode()).hexdigest()[:6]
-        return f"{re.sub(r'[^a-z0-9]+', '_', self.name.lower()).strip('_')[:50]}-{suffix}".lstrip(
-            "-"
-        )
-
-    def config(self, more: Mapping[str, Any]) -> Config:
-        try:
-            return resolve(get_config(self.spec), self.settings | dict(more))
-        except UserError as error:
-            raise UserError(f"Variant {self.name!r}: {error}") from None
+_KINDS: dict[str, tuple[Any, str]] = {
+    "dict": (Mapping, "a dict"),
+    "list": (list | tuple | range, "a list"),
+    "grid": (Mapping | list | tuple | range, "a list of factors, or a dict of lists"),
+    "text": (str, "text"),
+    "name": (str | None, "text"),
+}
+_SHARED = {"search": "grid", "evaluations": "dict"}
+_STUDY = _SHARED | {"seeds": "list", "presets": "text", "metric": "text"}
+_STUDY |= dict.fromkeys(("variants", "settings", "search_settings"), "dict")
+_VARIANT = _SHARED | {"config": "text", "group": "name", "init_from": "name", "match": "dict"}
 
 
 @dataclass(frozen=True)
@@ -50,59 +34,111 @@ class Study:
     overrides: Settings
     variants: dict[str, Variant]
     seeds: tuple[int, ...]
-    search: tuple[float, ...]  # Factors on each variant's learning rate.
+    in_trials: dict[str, Variant]  # The same variants, under `search_settings`.
+    metric: str = "loss"
 
     @property
     def search_seed(self) -> int:
         return min(set(range(len(self.seeds) + 1)) - set(self.seeds))
 
 
-def _variant(name: str, given: Any, study: Settings, overrides: Settings) -> Variant:
-    own = {"config": given} if isinstance(given, str) else dict(given)
-    if "config" not in own:
-        raise UserError(f'Variant {name!r} needs a "config", such as "tis" or "tim:small".')
-    file, _, presets = own.pop("config").partition(":")
-    group, init_from = own.pop("group", None), own.pop("init_from", None)
-    settings = dict(study.get("settings", {})) | own | overrides
-    if "seed" in settings:
-        raise UserError('A study takes its seeds from "seeds" in its file, not from the key seed.')
-    if settings.get("data.path") or settings.get("data.mix"):
-        settings.pop("data.name", None)
-    return Variant(name, f"{file}:{study.get('presets', '')},{presets}", settings, group, init_from)
+def _check_kinds(given: Mapping[Any, Any], kinds: dict[str, str], place: str) -> None:
+    for key, value in given.items():
+        if not isinstance(key, str):
+            raise UserError(f"{place}: the key {key!r} must be text.")
+        if key in kinds and not isinstance(value, _KINDS[kinds[key]][0]):
+            raise UserError(f'{place}: "{key}" must be {_KINDS[kinds[key]][1]}, not {value!r}.')
+        if key in kinds and isinstance(value, Mapping):
+            _check_kinds(value, {}, f'{place}, "{key}"')
 
 
-def load_study(spec: str, overrides: Settings) -> Study:
+def _read(spec: str) -> JsonObject:
     file, _, preset = spec.partition(":")
     if preset not in ("", "cpu"):
         raise unknown("study preset", preset, ["cpu"])
     found = get_config(file, "studies")
     study = found.to_dict() if hasattr(found, "to_dict") else found
-    if (
-        not isinstance(study, dict)
-        or not isinstance(study.get("variants"), dict)
-        or not study["variants"]
-    ):
+    if not isinstance(study, dict) or not study.get("variants"):
         raise UserError(f'{file} is not a study: get_config() must return a dict with "variants".')
-    for key in (*study, *study.get("cpu", {})):
-        if key not in _KEYS:
-            raise unknown("study key", key, _KEYS)
+    _check_kinds(study, _STUDY | {"cpu": "dict"}, file)
+    cpu = dict(study.get("cpu", {}))
+    _check_kinds(cpu, _STUDY, f'{file}, "cpu"')
+    for key in (key for key in (*study, *cpu) if key not in (*_STUDY, "cpu")):
+        raise unknown("study key", key, (*_STUDY, "cpu"))
     if preset:
-        settings = study.get("settings", {}) | study.get("cpu", {}).get("settings", {})
-        study = study | study.get("cpu", {}) | {"settings": settings}
+        study = study | cpu | {"settings": {**study.get("settings", {}), **cpu.get("settings", {})}}
+    if not study["variants"]:
+        raise UserError(f'{spec} has no "variants".')
+    return study
 
+
+def _variant(name: str, own: JsonObject, study: JsonObject, overrides: Settings) -> Variant:
+    file, _, presets = own["config"].partition(":")
+    keys = {key: value for key, value in own.items() if key not in _VARIANT}
+    settings = flatten(study.get("settings", {})) | flatten(keys) | overrides
+    if "seed" in settings:
+        raise UserError('A study takes its seeds from "seeds" in its file, not from the key seed.')
+    if settings.get("data.path") or settings.get("data.mix"):
+        settings.pop("data.name", None)
+    spec = f"{file}:{study.get('presets', '')},{presets}"
+    grid = search.read_grid((study | own).get("search", ()))
+    evaluations = read_evaluations((study | own).get("evaluations", {}))
+    return Variant(name, spec, settings, own.get("group"), own.get("init_from"), grid, evaluations)
+
+
+def _match(variant: Variant, own: JsonObject, earlier: dict[str, Variant]) -> Variant:
+    to, on = own["match"].get("to"), own["match"].get("on")
+    on = list(on) if isinstance(on, list | tuple) else [on]
+    if set(own["match"]) != {"to", "on"} or not on or any(x not in list(DECIDES) for x in on):
+        raise UserError(
+            f'Variant {variant.name!r}: "match" must be like {{"to": "tis", "on": "parameters"}}, '
+            'or on "flops", or on a list of both.'
+        )
+    if to not in list(earlier):
+        raise UserError(f"Variant {variant.name!r} must match an earlier one, not {to!r}.")
+    for key in (DECIDES[x] for x in on if DECIDES[x] in (*own, *variant.grid)):
+        raise UserError(f'Variant {variant.name!r}: "match" sets {key}, so drop that key.')
+    return matched(variant, earlier[to], on)
+
+
+def _variants(study: JsonObject, overrides: Settings) -> dict[str, Variant]:
     variants: dict[str, Variant] = {}
     for name, given in study["variants"].items():
-        variant = _variant(name, given, study, overrides)
+        own = {"config": given} if isinstance(given, str) else given
+        if not isinstance(own, Mapping) or "config" not in own:
+            raise UserError(f'Variant {name!r} needs a "config", such as "tis" or "tim:small".')
+        _check_kinds(own, _VARIANT, f"Variant {name!r}")
+        variant = _variant(name, dict(own), study, overrides)
         if variant.init_from and (
             variant.init_from not in variants or variants[variant.init_from].init_from
         ):
             raise UserError(f"Variant {name!r} must start from an earlier one that starts afresh.")
-        variant.config({"train.init_from": variant.init_from} if variant.init_from else {})
-        variants[name] = variant
-    seeds = tuple(checked("seed", seed) for seed in study.get("seeds", SEEDS))
-    search = tuple(checked("optimizer.learning_rate", factor) for factor in study.get("search", ()))
-    if not seeds or len(set(seeds)) < len(seeds) or len(set(search)) < len(search):
-        raise UserError('"seeds" needs at least one seed, and neither it nor "search" may repeat.')
-    if search and any(variant.init_from for variant in variants.values()):
+        variants[name] = _match(variant, dict(own), variants) if "match" in own else variant
+        for point in ({}, *search.points(variant.grid)):
+            variants[name].config(search.settings_at(variants[name], point))
+    return variants
+
+
+def _check_search(variants: dict[str, Variant], small: Settings) -> None:
+    trials = {name: len(search.points(v.grid)) for name, v in variants.items()}
+    if len(set(trials.values())) > 1:
+        counts = ", ".join(f"{name!r} has {count}" for name, count in trials.items())
+        raise UserError(f"Every variant must have as many trials: {counts}.")
+    if any(trials.values()) and any(variant.init_from for variant in variants.values()):
         raise UserError('A study cannot have both "search" and variants with "init_from".')
-    return Study(spec, overrides, variants, seeds, search)
+    for key in (key for variant in variants.values() for key in variant.grid if key in small):
+        raise UserError(f'{key} is in both "search" and "search_settings".')
+
+
+def load_study(spec: str, overrides: Settings) -> Study:
+    study = _read(spec)
+    seeds = tuple(checked("seed", seed) for seed in study.get("seeds", SEEDS))
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise UserError('"seeds" needs at least one seed, and may not repeat.')
+    if (metric := study.get("metric", "loss")) not in METRICS:
+        raise unknown("metric", metric, METRICS)
+    variants, small = _variants(study, overrides), flatten(study.get("search_settings", {}))
+    _check_search(variants, small)
+    is_smaller = small and any(variant.grid for variant in variants.values())
+    in_trials = _variants(study, overrides | small) if is_smaller else variants
+    return Study(spec, overrides, variants, seeds, in_trials, metric)

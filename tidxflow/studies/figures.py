@@ -12,6 +12,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from ..aliases import JsonObject
 from ..pages import literal, panels
+from .statistics import on_one_machine
 
 Variants = list[JsonObject]
 _OVERVIEW = ["losses", "curves", "parameters", "flops"]
@@ -68,15 +69,18 @@ def _losses(panel: Axes, variants: Variants) -> None:
     panel.set_xlabel(_LOSS)
 
 
-def _curves(panel: Axes, variants: Variants) -> None:
-    for i, v in enumerate(variants):
-        steps, means = (np.array([point[key] for point in v["curve"]]) for key in ("step", "mean"))
-        errors = np.array([_error(point) for point in v["curve"]])
-        panel.plot(steps, means, markersize=3, **_style(i))
-        panel.fill_between(
-            steps, means - errors, means + errors, color=_style(i)["color"], alpha=0.15, linewidth=0
-        )
-    panel.set(xlabel="step", ylabel="loss on the validation subset")
+def _curves(label: str, per_step: Callable[[JsonObject], float]) -> Callable[[Any, Variants], None]:
+    def draw(panel: Axes, variants: Variants) -> None:
+        for i, v in enumerate(variants):
+            steps, means = (np.array([p[key] for p in v["curve"]]) for key in ("step", "mean"))
+            x, errors = steps * per_step(v), np.array([_error(point) for point in v["curve"]])
+            panel.plot(x, means, markersize=3, **_style(i))
+            panel.fill_between(
+                x, means - errors, means + errors, color=_style(i)["color"], alpha=0.15, linewidth=0
+            )
+        panel.set(xlabel=label, ylabel="loss on the validation subset")
+
+    return draw
 
 
 def _steps_to_loss(panel: Axes, variants: Variants) -> None:
@@ -131,21 +135,40 @@ def _frontier(panel: Axes, variants: Variants) -> None:
 
 def _scaling(panel: Axes, variants: Variants) -> None:
     _against("parameters", "parameters")(panel, variants)
-    for model in {v["model"] for v in variants}:
-        points = sorted((v["parameters"], v["mean"]) for v in variants if v["model"] == model)
+    for family in set(map(_family, variants)):
+        points = sorted((v["parameters"], v["mean"]) for v in variants if _family(v) == family)
         panel.plot(*zip(*points, strict=True), color="grey", linewidth=0.8, zorder=0)
 
 
+def _family(v: JsonObject) -> tuple[str, str | None]:
+    return v["model"], v["family"]
+
+
 def _differ_in_size(variants: Variants) -> bool:
-    """Whether some model has several variants, and no two of them have the same size."""
-    sizes = {(v["model"], v["parameters"]) for v in variants if v["parameters"]}
-    return len({v["model"] for v in variants}) < len(sizes) == len(variants)
+    """Whether some family has several variants, and no two of them have the same size."""
+    sizes = {(_family(v), v["parameters"]) for v in variants if v["parameters"]}
+    return len(set(map(_family, variants))) < len(sizes) == len(variants)
 
 
-# Each with its title and the value that it needs of every variant.
+# Each with its title and the values that it needs of every variant.
 _FIGURES: dict[str, tuple[Callable[[Any, Variants], None], str, str]] = {
     "losses": (_losses, "Final losses, with each seed in grey", "n"),
-    "curves": (_curves, "Training curves", "curve"),
+    "curves": (_curves("step", lambda v: 1), "Training curves", "curve"),
+    "curves_tokens": (
+        _curves("training tokens", lambda v: v["tokens"] / v["steps"]),
+        "Training curves against tokens",
+        "curve tokens steps",
+    ),
+    "curves_flops": (
+        _curves("training FLOPs", lambda v: v["flops"] / v["steps"]),
+        "Training curves against compute",
+        "curve flops steps",
+    ),
+    "curves_time": (
+        _curves("seconds in training steps", lambda v: v["step_ms"] / 1000),
+        "Training curves against time",
+        "curve step_ms",
+    ),
     "steps_to_loss": (_steps_to_loss, "Steps to the loss that all reach", "curve"),
     "parameters": (_perplexity, "Perplexity against parameters", "parameters"),
     "flops": (_against("flops", "training FLOPs"), "Loss against compute", "flops"),
@@ -169,7 +192,9 @@ def draw_all(variants: Variants) -> Iterator[tuple[str, str, Figure]]:
     possible = {
         name: rest
         for name, rest in _FIGURES.items()
-        if variants and all(v[rest[2]] for v in variants)
+        if variants
+        and all(v[key] for v in variants for key in rest[2].split())
+        and ("step_ms" not in rest[2] or on_one_machine(variants))
     }
     if not _differ_in_size(variants):
         possible.pop("scaling", None)

@@ -9,10 +9,22 @@ from ..pages import Section, page, save_figure
 from ..workdir.storage import as_path, to_json, write_whole
 from . import tables
 from .figures import draw_all
-from .rows import RUNS_FILE, gather_runs, read_runs
+from .gathering import gather_runs
+from .rows import RUNS_FILE, SEARCH_FILE, read_runs
+from .search import choices
 from .statistics import ALPHA, analyse
 
 log = logging.getLogger(__name__)
+_TABLES = (
+    tables.results,
+    tables.floors,
+    tables.comparisons,
+    tables.costs,
+    tables.evaluations,
+    tables.evaluation_comparisons,
+    tables.search,
+    tables.failures,
+)
 _APART = (
     "These runs differ in corpus or tokenizer, so their per-token losses cannot be compared. "
     "Each setting has its own tables, and no test crosses them."
@@ -23,7 +35,7 @@ def _write_setting(table: JsonObject, output: Any, suffix: str) -> tuple[list[Se
     """Writes one setting's files. Returns its sections, and the same as Markdown."""
     setting = f"{table['corpus'] or 'Unnamed corpus'}, {table['tokenizer'] or 'unnamed'} tokenizer"
     sections, markdown = [], ""
-    for make in (tables.results, tables.floors, tables.comparisons, tables.failures):
+    for make in _TABLES:
         if (section := make(table)).table:
             write_whole(output / f"{make.__name__}{suffix}.tex", tables.to_latex(section.table))
             section.title += f": {setting}"
@@ -45,6 +57,13 @@ def report(workdir: Location) -> JsonObject:
     if not rows:
         raise UserError(f"{root} has neither a {RUNS_FILE} nor folders with runs. Check --workdir.")
     found, output = analyse(rows), root / "report"
+    chosen = choices(rows, read_runs(root / SEARCH_FILE))
+    for table in found:
+        order = [v["variant"] for v in table["variants"]]
+        table["search"] = [own for name in order for own in chosen if own["variant"] == name]
+    for choice in (choice for choice in chosen if choice["at_edge"]):
+        keys = " and ".join(choice["at_edge"])
+        log.warning("The best %s of %s is at the edge of the search.", keys, choice["variant"])
     write_whole(output / "stats.json", to_json({"alpha": ALPHA, "tables": found}, indent=1))
     sections, markdown = [], f"# {tables.markdown_text(root.name)}\n\n"
     if len(found) > 1:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import json
 import logging
 import os
 import re
@@ -16,16 +15,18 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..aliases import JsonObject, Location
+from ..config.resolve import with_other_data
 from ..data import prepare
 from ..errors import RunError, UserError
 from ..process import child_environment, uses_tpu
 from ..workdir import Workdir
 from ..workdir.lock import lock
 from ..workdir.storage import as_path, is_remote
-from . import confine
+from . import confine, evaluations
 from .definition import Study
-from .rows import store
-from .tasks import COMMAND, Task, list_tasks
+from .evaluations import COMMAND
+from .rows import HIGHER_IS_BETTER, store
+from .tasks import Task, list_tasks
 
 log = logging.getLogger(__name__)
 LOG_FILE = "train.log"
@@ -36,7 +37,7 @@ _ERROR = re.compile(r"^(?:Error: |Traceback \(most recent call last\):\n(?: .*\n
 
 def _start(task: Task, slot: int, jobs: int) -> subprocess.Popen[bytes]:
     place = map(str, (os.getpid(), slot, jobs))
-    command = [sys.executable, "-m", confine.__name__, *place, *task.command()]
+    command = [sys.executable, "-m", confine.__name__, *place, *task.begin()]
     task.workdir.mkdir(parents=True, exist_ok=True)
     with (task.workdir / LOG_FILE).open("ab") as output:
         output.write(_ATTEMPT.encode())
@@ -65,7 +66,8 @@ def _run_here(tasks: list[Task], jobs: int) -> None:
         left = tqdm.format_interval(
             (time.monotonic() - began) * (len(tasks) - finished) / max(finished, jobs)
         )
-        result = f"loss {row['loss']:.4f}" if status == "ok" else f"{status}: {error}"
+        is_ok = row["status"] == "ok"
+        result = f"loss {row['loss']:.4f}" if is_ok else f"{row['status']}: {row.get('error')}"
         log.info("[%d/%d] %s: %s (%s left)", finished, len(tasks), task, result, left)
 
     try:
@@ -77,6 +79,12 @@ def _run_here(tasks: list[Task], jobs: int) -> None:
                 and all(task.phase == waiting[0].phase for task, _ in running.values())
             ):
                 task = waiting.popleft()
+                if task.choice() is None and task.result():
+                    log.warning("%s: kept as it is, until its search is complete", task)
+                    continue
+                if task.is_done():  # The wider search has made the same choice.
+                    finished += 1
+                    continue
                 try:
                     running[min(open_slots)] = task, _start(task, min(open_slots), jobs)
                 except UserError as error:
@@ -92,8 +100,8 @@ def _run_here(tasks: list[Task], jobs: int) -> None:
             child.wait()
 
 
-def _submit(study: Study, tasks: list[Task], pending: list[Task]) -> list[str]:
-    """One job array per phase, each after the one before. SBATCH_* variables set the resources."""
+def _submit(study: Study, tasks: list[Task], pending: list[int], cores: int | None) -> list[str]:
+    """One job array per phase, each after the one before. SBATCH_* variables set the rest."""
     if not shutil.which("sbatch"):
         raise UserError("--slurm needs sbatch, which is not on PATH.")
     root = tasks[0].root
@@ -106,10 +114,11 @@ def _submit(study: Study, tasks: list[Task], pending: list[Task]) -> list[str]:
         f"#!/bin/sh\ncd {shlex.quote(os.getcwd())} || exit\n"
         f'exec {command} --task="$SLURM_ARRAY_TASK_ID"\n'
     )
-    for phase in sorted({task.phase for task in pending}):
-        numbers = ",".join(str(tasks.index(task)) for task in pending if task.phase == phase)
+    for phase in sorted({tasks[i].phase for i in pending}):
+        numbers = ",".join(str(i) for i in pending if tasks[i].phase == phase)
         after = [f"--dependency=afterany:{job}" for job in submitted[-1:]]
         options = ["--parsable", "--requeue", "--job-name=tidxflow", f"--array={numbers}", *after]
+        options += [f"--cpus-per-task={cores}"] if cores else []
         done = subprocess.run(
             ["sbatch", *options, script],
             cwd=script.parent,
@@ -123,20 +132,49 @@ def _submit(study: Study, tasks: list[Task], pending: list[Task]) -> list[str]:
     return submitted
 
 
-def _score_test(tasks: list[Task]) -> None:
+def _score(tasks: list[Task], test: bool) -> list[str]:
+    """Adds the evaluations that finished runs lack. Returns what went wrong."""
+    errors = []
     for task in tasks:
         row = task.row()
-        if not task.factor and row and row["status"] == "ok" and "test_loss" not in row:
-            if not Workdir(task.workdir).summary():
-                log.warning("%s: not scored on the test split, as its workdir is not here", task)
+        if task.point or not row or row["status"] != "ok" or not task.is_done():
+            continue
+        wanted = list(evaluations.missing(task.variant, row, test))
+        if wanted and not Workdir(task.workdir).summary():
+            log.warning("%s: not scored, as its workdir is not here", task)
+            continue
+        for name, split in wanted:
+            try:
+                row = evaluations.scored(row, task.workdir, task.variant, name, split)
+            except RunError as error:
+                errors.append(f"{task}: {error}")
+                log.warning("%s", errors[-1])
                 continue
-            command = [*COMMAND, "eval", f"--workdir={task.workdir}", "--split=test"]
-            command.append("--trust_code")  # The study's file names its parts.
-            done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
-            if done.returncode:
-                raise RunError(f"{task}: {done.stderr.strip()[-500:].removeprefix('Error: ')}")
-            store(task.table, row | {"test_loss": json.loads(done.stdout)["loss"]})
-            log.info("%s: scored on the test split", task)
+            store(task.table, row)
+            log.info("%s: scored on the %s split%s", task, split, name and f", for {name}")
+    return errors
+
+
+def _name_metric(study: Study, tasks: list[Task]) -> None:
+    """In each row, since a report reads no study file."""
+    rows = filter(None, (task.row() for task in tasks if not task.point))
+    if stale := [row for row in rows if row.get("metric", "loss") != study.metric]:
+        store(tasks[-1].table, *(row | {"metric": study.metric} for row in stale))
+
+
+def _check_data(study: Study, pending: list[Task]) -> None:
+    """Prepares each corpus once, and before any long work."""
+    for data in {task.config.data for task in pending}:
+        dataset = prepare(data)
+        dataset.check_length(data.seq_len)
+        are_examples = all(split.stats["examples"] for split in dataset.splits.values())
+        if study.metric in HIGHER_IS_BETTER and (dataset.mix or not are_examples):
+            raise UserError(f"{dataset.name} has no answers, so it has no {study.metric}.")
+        if study.metric == "bits_per_byte" and dataset.task:
+            raise UserError(f"{dataset.name} is no text, so it has no {study.metric}.")
+    for variant in {task.variant.name: task.variant for task in pending}.values():
+        for keys in filter(None, map(evaluations.data_keys, variant.evaluations.values())):
+            prepare(with_other_data(variant.config({}), keys, "it").data)
 
 
 def run_study(
@@ -148,6 +186,7 @@ def run_study(
     slurm: bool = False,
     task: int | None = None,
     test: bool = False,
+    cpus_per_task: int | None = None,
 ) -> JsonObject:
     if is_remote(workdir):
         raise UserError("A study needs a folder on a file system, not object storage.")
@@ -157,30 +196,35 @@ def run_study(
         raise UserError("One process holds all of a TPU host's chips: drop --jobs.")
     if slurm and test:
         raise UserError("Run --test without --slurm, once the jobs have finished.")
+    if cpus_per_task and not slurm:
+        raise UserError("--cpus_per_task is for --slurm.")
+    for variant in study.variants.values():
+        evaluations.check_evaluations(variant)
     root = Path(as_path(workdir))
     tasks = list_tasks(study, root)
     if task is not None and task >= len(tasks):
         raise UserError(f"--task must be below {len(tasks)}.")
-    chosen = tasks if task is None else [tasks[task]]
-    pending = [t for t in chosen if not t.is_done()]
+    numbers = range(len(tasks)) if task is None else [task]
+    chosen, pending = [tasks[i] for i in numbers], [i for i in numbers if not tasks[i].is_done()]
     if dry_run:
         rows = [{"task": i, "run": str(t), "done": t.is_done()} for i, t in enumerate(tasks)]
-        return {"runs": len(tasks), "pending": len(pending), "tasks": rows}
-    for data in {
-        t.variant.config({"train.init_from": "-"} | t.kept_defaults).data for t in pending
-    }:
-        prepare(data).check_length(data.seq_len)  # Once, and before any long work.
+        matched = [{"variant": v.name, **v.matched} for v in study.variants.values() if v.matched]
+        return {"runs": len(tasks), "pending": len(pending), "tasks": rows} | (
+            {"matched": matched} if matched else {}
+        )
+    _check_data(study, [tasks[i] for i in pending])
 
     with lock(as_path(root)) if task is None else contextlib.nullcontext():
         log.info("%d runs to do, of %d. Each logs to its %s.", len(pending), len(tasks), LOG_FILE)
         if slurm:
-            return {
-                "runs": len(tasks),
-                "pending": len(pending),
-                "slurm_jobs": _submit(study, tasks, pending),
-            }
-        _run_here(pending, jobs)
-        if test:
-            _score_test(chosen)
-    statuses = [(t.row() or {"status": "pending"})["status"] for t in tasks if not t.factor]
-    return {"runs": len(statuses), **collections.Counter(statuses), "table": str(tasks[-1].table)}
+            submitted = _submit(study, tasks, pending, cpus_per_task)
+            return {"runs": len(tasks), "pending": len(pending), "slurm_jobs": submitted}
+        _run_here([tasks[i] for i in pending], jobs)
+        _name_metric(study, chosen)
+        errors = _score(chosen, test)
+    rows = [t.row() or {} for t in chosen if not t.point or task is not None]
+    if not any(row.get("status") == "ok" for row in rows):
+        errors.append(f"No run succeeded. The first: {rows[0].get('error')}")
+    statuses = [(t.row() or {"status": "pending"})["status"] for t in tasks if not t.point]
+    result = {"runs": len(statuses), **collections.Counter(statuses), "table": str(tasks[-1].table)}
+    return result | ({"error": errors[0]} if errors else {})

@@ -3,18 +3,20 @@
 import itertools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
 from ..aliases import JsonObject
-from .rows import Row
+from .rows import HIGHER_IS_BETTER, TOLERANCE, Row
 
 ALPHA = 0.05
+_SPLITS = ("validation", "test")
 _UNSOUND = ("failed", "diverged", "unfinished")
-_MEASURES = ("parameters", "flops", "memory_bytes", "step_ms", "bits_per_byte")
+_MEASURES = ("parameters", "flops", "memory_bytes", "step_ms", "bits_per_byte", "tokens", "steps")
+COSTS = ("parameters", "flops", "tokens")
 
 
 def summarise(values: Sequence[float]) -> JsonObject:
@@ -75,14 +77,21 @@ def _is_sound(row: Row) -> bool:
     )
 
 
+def _machine(row: Row) -> str:
+    """Rows of the first release name only the kind of device."""
+    return row.get("machine") or f"{row.get('cores', '?')} × {row.get('device', '?')}"
+
+
 def _variant(name: str, rows: list[Row]) -> JsonObject:
     sound = [row for row in rows if _is_sound(row)]
     result = {"variant": name, "group": rows[0].get("group"), "model": rows[0].get("model")}
     result |= summarise([row["loss"] for row in sound])
     result["losses"] = {row["seed"]: row["loss"] for row in sound}
     result["failed"] = [
-        {k: row.get(k) for k in ("seed", "status", "error")} for row in rows if row not in sound
+        {k: row.get(k) for k in ("seed", "status", "error")} for row in rows if not _is_sound(row)
     ]
+    result["family"] = next((row["family"] for row in sound if "family" in row), None)
+    result["machines"] = sorted({_machine(row) for row in sound})
     result["test_loss"] = summarise(
         [row["test_loss"] for row in sound if row.get("test_loss") is not None]
     )
@@ -98,10 +107,17 @@ def _variant(name: str, rows: list[Row]) -> JsonObject:
     return result
 
 
-def _comparisons(variants: list[JsonObject]) -> list[JsonObject]:
+def _costs(a: JsonObject, b: JsonObject) -> JsonObject:
+    """What a pair has equal, and by what share a exceeds b in each cost."""
+    mismatch = {key: a[key] / b[key] - 1 for key in COSTS if a.get(key) and b.get(key)}
+    equal = [key for key, share in mismatch.items() if abs(share) <= TOLERANCE]
+    return {"equal": equal, "mismatch": mismatch} if mismatch else {}
+
+
+def _comparisons(variants: list[JsonObject], values: str = "losses") -> list[JsonObject]:
     """Variants of different groups are not compared; one with no group meets all."""
     found = [
-        {"a": a["variant"], "b": b["variant"]} | compare(a["losses"], b["losses"])
+        {"a": a["variant"], "b": b["variant"]} | compare(a[values], b[values]) | _costs(a, b)
         for a, b in itertools.combinations([v for v in variants if v["n"]], 2)
         if a["group"] == b["group"] or None in (a["group"], b["group"])
     ]
@@ -114,6 +130,37 @@ def _comparisons(variants: list[JsonObject]) -> list[JsonObject]:
     return found
 
 
+def _evaluation(
+    by_variant: dict[str, list[Row]], metric: str, read: Callable[[Row], float | None]
+) -> JsonObject:
+    variants = []
+    for name, rows in by_variant.items():
+        values = {r["seed"]: x for r in rows if _is_sound(r) and (x := read(r)) is not None}
+        about = {"variant": name, "group": rows[0].get("group"), "values": values}
+        variants += [about | summarise(list(values.values()))] if values else []
+    pairs = _comparisons(variants, "values")
+    for pair in pairs:
+        higher = pair["lower"] and pair["a" if pair["lower"] == pair["b"] else "b"]
+        pair["better"] = higher if metric in HIGHER_IS_BETTER else pair["lower"]
+    return {"metric": metric, "variants": variants, "comparisons": pairs}
+
+
+def _evaluations(by_variant: dict[str, list[Row]]) -> Iterator[JsonObject]:
+    """The study's metric on each split: in the runs' own setting, and in each further one."""
+    rows = [row for own in by_variant.values() for row in own]
+    metric = next((row["metric"] for row in rows if "metric" in row), "loss")
+    names = dict.fromkeys(name for row in rows for name in row.get("evaluations", ()))
+    for name, split in itertools.product([None] * (metric != "loss") + [*names], _SPLITS):
+
+        def read(row: Row, name: str | None = name, split: str = split) -> float | None:
+            if name is None:
+                return row.get("test_" * (split == "test") + metric)
+            return row.get("evaluations", {}).get(name, {}).get(split, {}).get(metric)
+
+        if (found := _evaluation(by_variant, metric, read))["variants"]:
+            yield {"name": name, "split": split} | found
+
+
 def _setting(row: Row) -> tuple[Any, ...]:
     return tuple(row.get(f"{key}_fingerprint") or row.get(key) for key in ("corpus", "tokenizer"))
 
@@ -121,10 +168,11 @@ def _setting(row: Row) -> tuple[Any, ...]:
 def analyse(rows: list[Row]) -> list[JsonObject]:
     """One table for each corpus and tokenizer: per-token losses mean nothing across them."""
     known = [row for row in rows if any(_setting(row))] or rows
+    twins = {row["variant"]: row for row in reversed(known)}
     tables: dict[Any, dict[str, list[Row]]] = {}
     for row in sorted(rows, key=lambda row: row.get("order", 0)):
         # A run that failed before it had data goes with the other runs of its variant.
-        twin = next((r for r in known if r["variant"] == row["variant"]), known[0])
+        twin = twins.get(row["variant"], known[0])
         setting = _setting(row if any(_setting(row)) or _is_sound(row) else twin)
         tables.setdefault(setting, {}).setdefault(row["variant"], []).append(row)
     result = []
@@ -132,5 +180,10 @@ def analyse(rows: list[Row]) -> list[JsonObject]:
         named = next(row for row in rows if _setting(row) == setting)
         variants = [_variant(name, own) for name, own in by_variant.items()]
         about = {key: named.get(key) for key in ("corpus", "corpus_fingerprint", "tokenizer")}
-        result.append(about | {"variants": variants, "comparisons": _comparisons(variants)})
+        about |= {"variants": variants, "comparisons": _comparisons(variants)}
+        result.append(about | {"evaluations": list(_evaluations(by_variant))})
     return result
+
+
+def on_one_machine(variants: list[JsonObject]) -> bool:
+    return len({machine for v in variants for machine in v["machines"]}) < 2

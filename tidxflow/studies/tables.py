@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from ..aliases import JsonObject
 from ..pages import Section
-from .statistics import ALPHA
+from .rows import TOLERANCE
+from .search import shown
+from .statistics import ALPHA, on_one_machine
 
 Table = Sequence[Sequence[str]]
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}", "×": r"$\times$"}
@@ -68,6 +70,8 @@ def results(table: JsonObject) -> Section:
         ]
         rows.append([v["variant"], seeds(v), *loss, _floor_beaten(v), *cost])
     text = "Validation loss at the last step, in nats per token. The order is no ranking."
+    if not on_one_machine(table["variants"]):
+        text += " The step times are from different machines, so they do not compare."
     return Section("Results", text, rows)
 
 
@@ -123,6 +127,64 @@ def comparisons(table: JsonObject) -> Section:
     return Section("Comparisons", text, rows and [header, *rows])
 
 
+def costs(table: JsonObject) -> Section:
+    names = {"parameters": "parameters", "flops": "FLOPs", "tokens": "tokens"}
+    rows = [
+        [
+            *(pair["a"], pair["b"], ", ".join(names[key] for key in pair["equal"]) or "nothing"),
+            *(number(pair["mismatch"].get(key), "+.1%") for key in names),
+        ]
+        for pair in table["comparisons"]
+        if "mismatch" in pair
+    ]
+    text = f"By how much A exceeds B. Costs within {TOLERANCE:.0%} count as equal."
+    header = ["A", "B", "Equal in", "Parameters", "Training FLOPs", "Tokens"]
+    return Section("What each pair has equal", text, rows and [header, *rows])
+
+
+def search(table: JsonObject) -> Section:
+    rows = [
+        [v["variant"], str(v["trials"]), shown(v["choice"]), ", ".join(v["at_edge"]) or "none"]
+        for v in table["search"]
+    ]
+    text = "Each variant's best trial on the validation split."
+    if any(v["at_edge"] for v in table["search"]):
+        text += " Warning: a choice at the edge of the grid may not be the best. Widen the grid."
+    if len({v["trials"] for v in table["search"]}) > 1:
+        text += " Warning: the variants did not have equally many trials."
+    return Section("Search", text, rows and [["Variant", "Trials", "Choice", "At the edge"], *rows])
+
+
+def _evaluation_name(found: JsonObject) -> list[str]:
+    return [found["name"] or "as trained", found["split"]]
+
+
+def evaluations(table: JsonObject) -> Section:
+    rows = [
+        [*_evaluation_name(e), v["variant"], str(v["n"]), number(v["mean"]), interval(v["ci95"])]
+        for e in table["evaluations"]
+        for v in e["variants"]
+    ]
+    metric = next((e["metric"] for e in table["evaluations"]), "")
+    header = ["Evaluation", "Split", "Variant", "Seeds", f"Mean {metric}", "95% t-interval"]
+    return Section("Evaluations", "At the last step.", rows and [header, *rows])
+
+
+def evaluation_comparisons(table: JsonObject) -> Section:
+    rows = [
+        [
+            *(*_evaluation_name(e), pair["a"], pair["b"], number(pair["difference"], "+.3f")),
+            *(interval(pair.get("ci95")), number(pair.get("p_holm"), ".2g")),
+            f"{pair['better']} is better" if pair["better"] else pair.get("note", "not separated"),
+        ]
+        for e in table["evaluations"]
+        for pair in e["comparisons"]
+    ]
+    header = ["Evaluation", "Split", "A", "B", "A - B", "95% t-interval", "Holm p", "Verdict"]
+    text = "Holm's correction is within each evaluation and split."
+    return Section("Comparisons in each evaluation", text, rows and [header, *rows])
+
+
 def failures(table: JsonObject) -> Section:
     rows = [
         [v["variant"], *(str(x if x is not None else "") for x in run.values())]
@@ -171,6 +233,7 @@ def to_csv(records: list[JsonObject]) -> str:
         row = {k: v for k, v in record.items() if not isinstance(v, dict | list) and k != "ci95"}
         row["ci95_low"], row["ci95_high"] = record.get("ci95") or (None, None)
         row |= {f"floor_{n}": loss for n, loss in record.get("floors", {}).items()}
+        row |= {f"{key}_mismatch": share for key, share in record.get("mismatch", {}).items()}
         if "failed" in record:
             row |= {"failed": len(record["failed"]), "test_mean": record["test_loss"]["mean"]}
         rows.append(

@@ -28,10 +28,11 @@ class Draws:
         size = self._task.size_at(config.seed, step, config.train.steps) if self._task else 0
         return self._sampler.draw(step, size)
 
-    def flops_per_step(self, model: LanguageModel) -> int:
-        """The mean over the run's own draws."""
+    def flops_per_step(self, model: LanguageModel, teacher: LanguageModel | None = None) -> int:
+        """The mean over the run's own draws, with the teacher's forward pass."""
         train, loops = self._config.train, model.spec.core.loops
         shape = train.batch_size, self._config.data.seq_len
+        forward = teacher.training_flops(*shape) // 3 if teacher else 0
 
         @functools.cache
         def of_pass(count: int) -> int:
@@ -40,8 +41,8 @@ class Draws:
         if self.at(1) is None:
             coda = model.segments.get("exit")
             read_out = model.head_flops(*shape) + (coda.training_flops(*shape) if coda else 0)
-            return of_pass(loops) + model.spec.exit_gate * (loops - 1) * read_out
+            return forward + of_pass(loops) + model.spec.exit_gate * (loops - 1) * read_out
         steps = np.linspace(1, train.steps, min(train.steps, _COUNTED_STEPS)).round().astype(int)
         draws = filter(None, map(self.at, steps.tolist()))
         total = sum(of_pass(int(d.loops)) + of_pass(int(d.shortcut_loops)) for d in draws)
-        return total // len(steps)
+        return forward + total // len(steps)

@@ -21,7 +21,7 @@ from ..data import Dataset, Tokenizer, prepare
 from ..data.batches import TrainingBatches
 from ..data.vocabulary import FITTED, fixed_tokenizer
 from ..errors import UserError
-from ..hardware import check_backend
+from ..hardware import check_backend, describe_machine
 from ..inference.stored import open_at_step, open_stored
 from ..kernels import resolve_backend
 from ..models import count_parameters
@@ -96,6 +96,7 @@ def _summarise(program: Program, scores: JsonObject, step_seconds: float) -> Jso
         "tokens_per_second": batch * length / step_seconds,
         "flops_per_step": program.flops_per_step,
         "device": program.mesh.devices.flat[0].device_kind,
+        "machine": describe_machine(program.mesh),
         "memory_bytes": memory.program_memory(program).total,
     }
 

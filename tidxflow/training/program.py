@@ -77,9 +77,9 @@ class Program:
 
     @functools.cached_property
     def flops_per_step(self) -> int:
-        shape = self._batch_shape(1)[1:]
-        forward = self._teacher.model.training_flops(*shape) // 3 if self._teacher else 0
-        return self._draws.flops_per_step(self.model) + forward
+        return self._draws.flops_per_step(
+            self.model, self._teacher.model if self._teacher else None
+        )
 
     def _drawn(self, first: int, count: int) -> Draw | None:
         draws = [self._draws.at(step) for step in range(first, first + count)]
