@@ -24,7 +24,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
 }
 _SHARED = {"search": "grid", "evaluations": "dict"}
 _STUDY = _SHARED | {"seeds": "list", "presets": "text", "metric": "text"}
-_STUDY |= dict.fromkeys(("variants", "settings", "search_settings"), "dict")
+_STUDY |= dict.fromkeys(("variants", "settings", "search_settings", "fit"), "dict")
 _VARIANT = _SHARED | {"config": "text", "group": "name", "init_from": "name", "match": "dict"}
 
 
@@ -36,6 +36,7 @@ class Study:
     seeds: tuple[int, ...]
     in_trials: dict[str, Variant]  # The same variants, under `search_settings`.
     metric: str = "loss"
+    held_out: tuple[str, ...] | None = None  # From the scaling fit, if there is one.
 
     @property
     def search_seed(self) -> int:
@@ -130,6 +131,17 @@ def _check_search(variants: dict[str, Variant], small: Settings) -> None:
         raise UserError(f'{key} is in both "search" and "search_settings".')
 
 
+def _held_out(fit: JsonObject, variants: dict[str, Variant]) -> tuple[str, ...]:
+    _check_kinds(fit, {"held_out": "list"}, '"fit"')
+    for key in fit.keys() - {"held_out"}:
+        raise unknown("key of fit", key, ["held_out"])
+    for name in (name for name in fit.get("held_out", ()) if name not in list(variants)):
+        raise unknown("variant", str(name), variants)
+    if any(variant.config({}).train.init_from for variant in variants.values()):
+        raise UserError('"fit" is for runs that start afresh, not from another.')
+    return tuple(fit.get("held_out", ()))
+
+
 def load_study(spec: str, overrides: Settings) -> Study:
     study = _read(spec)
     seeds = tuple(checked("seed", seed) for seed in study.get("seeds", SEEDS))
@@ -141,4 +153,5 @@ def load_study(spec: str, overrides: Settings) -> Study:
     _check_search(variants, small)
     is_smaller = small and any(variant.grid for variant in variants.values())
     in_trials = _variants(study, overrides | small) if is_smaller else variants
-    return Study(spec, overrides, variants, seeds, in_trials, metric)
+    held_out = _held_out(study["fit"], variants) if "fit" in study else None
+    return Study(spec, overrides, variants, seeds, in_trials, metric, held_out)

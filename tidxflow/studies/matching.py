@@ -1,10 +1,11 @@
-"""Sizes a control so that it has the parameters, or the training FLOPs, of another variant."""
+"""A variant's size, and a control with the parameters or the training FLOPs of another."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 
 from ..aliases import Settings
-from ..config import Config, build_model
+from ..config import Config, at_loops, build_model
 from ..config.rules import unused_keys
 from ..data import prepare
 from ..data.tokenizers import Bytes
@@ -30,6 +31,21 @@ def _flops(config: Config) -> int:
     teacher = open_teacher(config)
     per_step = Draws(config).flops_per_step(_model(config), teacher.model if teacher else None)
     return per_step * config.train.steps
+
+
+@functools.cache
+def sizes(config: Config) -> dict[str, int]:
+    """For the scaling law. A core with weights for each loop counts as run once."""
+    model = build_model(config.model, 1)
+    counts = {name: count_parameters(segment) for name, segment in model.segments.items()}
+    loops = model.segments["core"].spec.loops
+    try:
+        at_loops(config.model, loops + 1)
+        looped = counts.pop("core")
+    except UserError:
+        looped, loops = 0, 1
+    tokens = config.train.steps * config.train.batch_size * config.data.seq_len
+    return {"once": sum(counts.values()), "looped": looped, "loops": loops, "tokens": tokens}
 
 
 def _around(variant: Variant, target: int, settings: Callable[[int], Settings]) -> list[Candidate]:

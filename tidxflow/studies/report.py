@@ -23,6 +23,8 @@ _TABLES = (
     tables.evaluations,
     tables.evaluation_comparisons,
     tables.search,
+    tables.scaling_law,
+    tables.predictions,
     tables.failures,
 )
 _APART = (

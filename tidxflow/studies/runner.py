@@ -25,7 +25,9 @@ from ..workdir.storage import as_path, is_remote
 from . import confine, evaluations
 from .definition import Study
 from .evaluations import COMMAND
+from .matching import sizes
 from .rows import HIGHER_IS_BETTER, store
+from .search import without_rate
 from .tasks import Task, list_tasks
 
 log = logging.getLogger(__name__)
@@ -155,11 +157,21 @@ def _score(tasks: list[Task], test: bool) -> list[str]:
     return errors
 
 
-def _name_metric(study: Study, tasks: list[Task]) -> None:
-    """In each row, since a report reads no study file."""
-    rows = filter(None, (task.row() for task in tasks if not task.point))
-    if stale := [row for row in rows if row.get("metric", "loss") != study.metric]:
-        store(tasks[-1].table, *(row | {"metric": study.metric} for row in stale))
+def _annotate(study: Study, tasks: list[Task]) -> None:
+    """Puts what a report needs of the study's file in each row, since it reads only those."""
+    stale = []
+    for task in tasks:
+        if task.point or not (row := task.row()):
+            continue
+        new = {key: value for key, value in row.items() if key not in ("metric", "fit")}
+        if study.metric != "loss":
+            new["metric"] = study.metric
+        if study.held_out is not None:
+            config = task.variant.config(without_rate(row.get("search_choice", {})))
+            new["fit"] = sizes(config) | {"held_out": task.variant.name in study.held_out}
+        stale += [new] * (new != row)
+    if stale:
+        store(tasks[-1].table, *stale)
 
 
 def _check_data(study: Study, pending: list[Task]) -> None:
@@ -220,7 +232,7 @@ def run_study(
             submitted = _submit(study, tasks, pending, cpus_per_task)
             return {"runs": len(tasks), "pending": len(pending), "slurm_jobs": submitted}
         _run_here([tasks[i] for i in pending], jobs)
-        _name_metric(study, chosen)
+        _annotate(study, chosen)
         errors = _score(chosen, test)
     rows = [t.row() or {} for t in chosen if not t.point or task is not None]
     if not any(row.get("status") == "ok" for row in rows):

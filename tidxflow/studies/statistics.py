@@ -11,6 +11,7 @@ from scipy import stats
 
 from ..aliases import JsonObject
 from .rows import HIGHER_IS_BETTER, TOLERANCE, Row
+from .scaling_law import fit
 
 ALPHA = 0.05
 _SPLITS = ("validation", "test")
@@ -90,7 +91,8 @@ def _variant(name: str, rows: list[Row]) -> JsonObject:
     result["failed"] = [
         {k: row.get(k) for k in ("seed", "status", "error")} for row in rows if not _is_sound(row)
     ]
-    result["family"] = next((row["family"] for row in sound if "family" in row), None)
+    for key in ("family", "fit"):
+        result[key] = next((row[key] for row in sound if key in row), None)
     result["machines"] = sorted({_machine(row) for row in sound})
     result["test_loss"] = summarise(
         [row["test_loss"] for row in sound if row.get("test_loss") is not None]
@@ -181,7 +183,8 @@ def analyse(rows: list[Row]) -> list[JsonObject]:
         variants = [_variant(name, own) for name, own in by_variant.items()]
         about = {key: named.get(key) for key in ("corpus", "corpus_fingerprint", "tokenizer")}
         about |= {"variants": variants, "comparisons": _comparisons(variants)}
-        result.append(about | {"evaluations": list(_evaluations(by_variant))})
+        about |= {"evaluations": list(_evaluations(by_variant)), "fit": fit(variants)}
+        result.append(about)
     return result
 
 

@@ -185,6 +185,35 @@ def evaluation_comparisons(table: JsonObject) -> Section:
     return Section("Comparisons in each evaluation", text, rows and [header, *rows])
 
 
+def scaling_law(table: JsonObject) -> Section:
+    found = table["fit"] or {}
+    estimates = found.get("constants", {}) | {
+        f"copies that {own['loops']} loops are worth": own for own in found.get("worth", ())
+    }
+    rows = [
+        [name, number(own["value"], ".3g"), "{:.3g} to {:.3g}".format(*own["ci95"])]
+        for name, own in estimates.items()
+    ]
+    text = "Loss = E + A (N_once + r^phi N_looped)^-alpha + B D^-beta, for r loops and D tokens. "
+    text += "N counts the blocks' parameters. What the variants do not vary is left out."
+    rows = [[found["note"], "", ""]] if "note" in found else rows
+    header = ["Quantity", "Estimate", "95% bootstrap interval"]
+    return Section("Scaling law", text, rows and [header, *rows])
+
+
+def predictions(table: JsonObject) -> Section:
+    rows = [
+        [
+            *(own["variant"], "held out" if own["held_out"] else "fitted", number(own["mean"])),
+            *(number(own["predicted"]["value"]), interval(own["predicted"]["ci95"])),
+        ]
+        for own in (table["fit"] or {}).get("points", ())
+    ]
+    header = ["Variant", "Use", "Mean loss", "Predicted", "95% prediction interval"]
+    text = "Only a variant that was held out tests the law."
+    return Section("The law's predictions", text, rows and [header, *rows])
+
+
 def failures(table: JsonObject) -> Section:
     rows = [
         [v["variant"], *(str(x if x is not None else "") for x in run.values())]
