@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import ROOT, SHORT, call, refuse, succeed
+from matplotlib.text import Text
 from test_studies import run_row, write_rows
 
 from tidxflow.studies import rows as rows_module
@@ -290,3 +292,11 @@ def test_a_damaged_run_fails_alone(corpus, tmp_path):
     assert (result["ok"], result["failed"]) == (1, 1)
     assert "config.json" in read_runs(tmp_path / "out" / "runs.jsonl")[0]["error"]
     assert call(*words, "--task=0")[0] == 1
+
+
+def test_equal_losses_get_labels_that_do_not_overlap():
+    figure = figures([run_row(f"variant {i}", 1, 1 + (i == 0)) for i in range(20)])["flops"]
+    figure.draw_without_rendering()
+    boxes = [Text.get_window_extent(label) for label in figure.axes[0].texts]
+    assert len(boxes) == 20 and all(box.count_overlaps(boxes) == 1 for box in boxes)
+    assert figure.axes[0].texts[np.argmax([box.y0 for box in boxes])].get_text() == "variant 0"

@@ -8,7 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy.optimize import isotonic_regression
+
+# Okabe and Ito's colours, less yellow. No figure relies on colour alone.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_LABEL_POINTS = 8
+_LEADER = {"arrowstyle": "-", "lw": 0.4, "alpha": 0.6, "relpos": (0, 0.5), "shrinkB": 4}
 
 _PAGE = jinja2.Template(
     """<!doctype html>
@@ -60,7 +69,33 @@ def panels(
     axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
+        panel.set_prop_cycle(color=COLOURS)
     return figure, axes
+
+
+def label_lines(panel: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
+    """Names each line in the right margin, with a leader to its end. Set the scales first."""
+    ends = np.array([line.get_xydata()[-1] for line in lines])
+    panel.autoscale_view()
+    heights = (panel.transData + panel.transAxes.inverted()).transform(ends)[:, 1]
+    order = np.argsort(heights, kind="stable")
+    gaps = np.arange(len(order)) * min(1.7 * _LABEL_POINTS / _points_high(panel), 1 / len(order))
+    # The nearest places that are a line of text apart.
+    places = isotonic_regression(heights[order] - gaps).x.clip(0.02, 1 - gaps[-1]) + gaps
+    for i, place in zip(order, places, strict=True):
+        panel.annotate(
+            literal(names[i]),
+            ends[i],
+            (1.04, place),
+            textcoords="axes fraction",
+            arrowprops=_LEADER | {"color": lines[i].get_color()},
+            fontsize=_LABEL_POINTS,
+            va="center",
+        )
+
+
+def _points_high(panel: Axes) -> float:
+    return panel.bbox.height * 72 / panel.figure.dpi
 
 
 def literal(text: str) -> str:
@@ -72,7 +107,8 @@ def save_figure(figure: Figure, folder: Any, name: str) -> bytes:
     """Writes NAME.pdf and NAME.png, and returns the PNG."""
     for kind, options in (("pdf", {"metadata": {"CreationDate": None}}), ("png", {"dpi": 120})):
         buffer = io.BytesIO()
-        with warnings.catch_warnings():
+        # Conferences refuse Type 3 fonts.
+        with warnings.catch_warnings(), matplotlib.rc_context({"pdf.fonttype": 42}):
             warnings.filterwarnings("ignore", "Glyph")
             figure.savefig(buffer, format=kind, **options)
         (folder / f"{name}.{kind}").write_bytes(buffer.getvalue())

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..aliases import JsonObject
-from ..pages import literal, panels
+from ..pages import COLOURS, label_lines, literal, panels
 
 Numbers = JsonObject
 
@@ -45,25 +45,28 @@ def base_weights(numbers: Numbers) -> Figure:
 def gates(numbers: Numbers) -> Figure:
     figure, axes = panels(len(numbers["gates"]))
     for panel, (name, values) in zip(axes, numbers["gates"].items(), strict=True):
-        panel.plot(numbers["t"], np.array(values)[:, :48], color="C0", alpha=0.25, linewidth=0.7)
+        panel.plot(
+            numbers["t"], np.array(values)[:, :48], color=COLOURS[0], alpha=0.25, linewidth=0.7
+        )
         panel.plot(numbers["t"], np.mean(values, 1), color="black")
         panel.set(title=name.replace("_", " mixer, "), xlabel="t", ylabel="gate")
     return figure
 
 
 def weight_norms(numbers: Numbers) -> Figure:
-    figure, (panel,) = panels(1, size=(8, 4))
-    for i, (name, norms) in enumerate(numbers["norms"].items()):
-        panel.plot(numbers["step"], norms, ".-" if i < 10 else "x--", label=name)
+    figure, (panel,) = panels(1, size=(8, max(4, 0.2 * len(numbers["norms"]))))
+    lines = [panel.plot(numbers["step"], norms, ".-")[0] for norms in numbers["norms"].values()]
     panel.set(xlabel="step", ylabel="Frobenius norm", yscale="log")
-    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
+    label_lines(panel, lines, list(numbers["norms"]))
     return figure
 
 
 def time_scales(numbers: Numbers) -> Figure:
     figure, (panel,) = panels(1, size=(6, 3.4))
     for i, scales in enumerate(numbers["tokens"], 1):
-        panel.scatter(i + np.linspace(-0.3, 0.3, len(scales)), np.sort(scales), s=5, color="C0")
+        panel.scatter(
+            i + np.linspace(-0.3, 0.3, len(scales)), np.sort(scales), s=5, color=COLOURS[0]
+        )
     panel.set(xlabel="depth step", ylabel="time scale (tokens)", yscale="log")
     _whole_ticks(panel.xaxis)
     return figure
@@ -89,8 +92,7 @@ def heads(numbers: Numbers) -> Figure:
         lines = panel.plot(range(1, len(values) + 1), values, ".-")
         panel.set(xlabel="depth step", ylabel=name)
         _whole_ticks(panel.xaxis)
-    labels = [f"head {i + 1}" for i in range(len(lines))]
-    figure.legend(lines, labels, loc="outside right upper", frameon=False, fontsize=8)
+        label_lines(panel, lines, [f"head {i + 1}" for i in range(len(lines))])
     return figure
 
 

@@ -1,43 +1,32 @@
 """The report's figures. Error bars and bands are 95% t-intervals of the mean."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from ..aliases import JsonObject
-from ..pages import literal, panels
+from ..pages import COLOURS, label_lines, literal, panels
 from .statistics import on_one_machine
 
 Variants = list[JsonObject]
-_OVERVIEW = ["losses", "curves", "parameters", "flops"]
+_OVERVIEW = ["parameters", "flops"]
 _LOSS = "validation loss (nats per token)"
 
 
 def _style(index: int) -> JsonObject:
-    return {"color": f"C{index % 10}", "marker": "osD^vP"[index // 10 % 6]}
+    return {"color": COLOURS[index % len(COLOURS)], "marker": "osD^vPX*"[index % 8]}
 
 
 def _error(v: JsonObject) -> float:
     return v["ci95"][1] - v["mean"] if v["ci95"] else 0.0
 
 
-def _legend(figure: Figure, variants: Variants) -> None:
-    handles = [Line2D([], [], linestyle="", **_style(i)) for i in range(len(variants))]
-    names = [literal(v["variant"]) for v in variants]
-    figure.legend(
-        handles,
-        names,
-        loc="outside right upper",
-        frameon=False,
-        fontsize=8,
-        ncols=1 + len(names) // 22,
-    )
+def _names(variants: Variants) -> list[str]:
+    return [v["variant"] for v in variants]
 
 
 def _name_rows(panel: Axes, variants: Variants) -> None:
@@ -78,7 +67,8 @@ def _curves(label: str, per_step: Callable[[JsonObject], float]) -> Callable[[An
             panel.fill_between(
                 x, means - errors, means + errors, color=_style(i)["color"], alpha=0.15, linewidth=0
             )
-        panel.set(xlabel=label, ylabel="loss on the validation subset")
+        panel.set(xlabel=label, ylabel="loss on a subset (nats per token)")
+        label_lines(panel, panel.lines, _names(variants))
 
     return draw
 
@@ -94,10 +84,13 @@ def _steps_to_loss(panel: Axes, variants: Variants) -> None:
 
 def _against(key: str, label: str) -> Callable[[Any, Variants], None]:
     def draw(panel: Axes, variants: Variants) -> None:
-        for i, v in enumerate(variants):
-            panel.errorbar(v[key], v["mean"], _error(v), **_style(i))
+        bars = [
+            panel.errorbar(v[key], v["mean"], _error(v), markersize=5, **_style(i))
+            for i, v in enumerate(variants)
+        ]
         panel.set(xlabel=label, ylabel=_LOSS, xscale="log")
         _tidy_log_axis(panel.xaxis)
+        label_lines(panel, [bar.lines[0] for bar in bars], _names(variants))
 
     return draw
 
@@ -109,20 +102,6 @@ def _tidy_log_axis(axis: Any) -> None:
     axis.set_major_locator(MaxNLocator(5) if high < 8 * low else dense)
     axis.set_major_formatter(EngFormatter(sep=""))
     axis.set_ticks([], minor=True)
-
-
-def _perplexity(panel: Axes, variants: Variants) -> None:
-    for i, v in enumerate(variants):
-        middle, factor = math.exp(min(v["mean"], 100)), math.exp(min(_error(v), 100))
-        panel.errorbar(
-            v["parameters"],
-            middle,
-            [[middle - middle / factor], [middle * factor - middle]],
-            **_style(i),
-        )
-    panel.set(xlabel="parameters", ylabel="perplexity", xscale="log", yscale="log")
-    _tidy_log_axis(panel.xaxis)
-    _tidy_log_axis(panel.yaxis)
 
 
 def _frontier(panel: Axes, variants: Variants) -> None:
@@ -170,7 +149,7 @@ _FIGURES: dict[str, tuple[Callable[[Any, Variants], None], str, str]] = {
         "curve step_ms",
     ),
     "steps_to_loss": (_steps_to_loss, "Steps to the loss that all reach", "curve"),
-    "parameters": (_perplexity, "Perplexity against parameters", "parameters"),
+    "parameters": (_against("parameters", "parameters"), "Loss against parameters", "parameters"),
     "flops": (_against("flops", "training FLOPs"), "Loss against compute", "flops"),
     "memory": (_against("memory_bytes", "bytes per device"), "Loss against memory", "memory_bytes"),
     "frontier": (_frontier, "The speed-accuracy frontier", "step_ms"),
@@ -186,6 +165,37 @@ def _ablations(variants: Variants, groups: list[str]) -> Figure:
     return figure
 
 
+def draw_law(fit: JsonObject) -> Figure:
+    """Each variant's loss beside the law's."""
+    points = fit["points"]
+    figure, (panel,) = panels(1, size=(7.5, max(3.4, 0.22 * len(points))))
+    for i, point in enumerate(points):
+        panel.plot(point["predicted"]["ci95"], (i, i), color="0.75", linewidth=4)
+        panel.plot(point["mean"], i, **_style(point["held_out"]), markersize=5)
+    names = [{"variant": p["variant"] + " (held out)" * p["held_out"]} for p in points]
+    _name_rows(panel, names)
+    panel.set_xlabel(_LOSS)
+    return figure
+
+
+def draw_evaluations(evaluations: list[JsonObject]) -> Figure:
+    """A line for each variant, through its evaluations on one split."""
+    own = [e for e in evaluations if e["split"] == evaluations[-1]["split"]]
+    found: dict[str, list[tuple[int, float, float]]] = {}
+    for x, v in ((x, v) for x, e in enumerate(own) for v in e["variants"]):
+        found.setdefault(v["variant"], []).append((x, v["mean"], _error(v)))
+    figure, (panel,) = panels(1, size=(7.5, max(3.4, 0.22 * len(found))))
+    lines = []
+    for i, values in enumerate(found.values()):
+        xs, means, errors = np.array(values).T
+        beside = xs + 0.2 * (i / len(found) - 0.5)  # So that no bar hides another.
+        lines.append(panel.errorbar(beside, means, errors, markersize=4, **_style(i)).lines[0])
+    panel.set_xticks(range(len(own)), [literal(e["name"] or "as trained") for e in own], fontsize=8)
+    panel.set(ylabel=f"{own[0]['split']} {own[0]['metric']}", xlim=(-0.3, len(own) - 0.7))
+    label_lines(panel, lines, list(found))
+    return figure
+
+
 def draw_all(variants: Variants) -> Iterator[tuple[str, str, Figure]]:
     """Yields (file name, title, figure) for each figure that the rows have the values for."""
     variants = [v for v in variants if v["n"]]
@@ -198,18 +208,15 @@ def draw_all(variants: Variants) -> Iterator[tuple[str, str, Figure]]:
     }
     if not _differ_in_size(variants):
         possible.pop("scaling", None)
-    height = max(3.6, 0.2 * len(variants))
+    height = max(3.4, 0.22 * len(variants))
     if main := [name for name in _OVERVIEW if name in possible]:
         figure, axes = panels(len(main), 2, (5.4, height))
         for panel, name in zip(axes, main, strict=True):
             possible[name][0](panel, variants)
-        _legend(figure, variants)
         yield "overview", "Overview", figure
     for name, (draw, title, _) in possible.items():
         figure, (panel,) = panels(1, size=(7.5, height))
         draw(panel, variants)
-        if name not in ("losses", "steps_to_loss"):
-            _legend(figure, variants)
         yield name, title, figure
     if groups := list(dict.fromkeys(v["group"] for v in variants if v["group"])):
         yield "ablations", "Each group beside the ungrouped variants", _ablations(variants, groups)

@@ -1,14 +1,17 @@
 """The `report` job."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
+
+from matplotlib.figure import Figure
 
 from ..aliases import JsonObject, Location
 from ..errors import UserError
 from ..pages import Section, page, save_figure
 from ..workdir.storage import as_path, to_json, write_whole
 from . import tables
-from .figures import draw_all
+from .figures import draw_all, draw_evaluations, draw_law
 from .gathering import gather_runs
 from .rows import RUNS_FILE, SEARCH_FILE, read_runs
 from .search import choices
@@ -33,6 +36,14 @@ _APART = (
 )
 
 
+def _figures(table: JsonObject) -> Iterator[tuple[str, str, Figure]]:
+    yield from draw_all(table["variants"])
+    if table["evaluations"]:
+        yield "evaluations", "Each evaluation", draw_evaluations(table["evaluations"])
+    if "points" in (table["fit"] or {}):
+        yield "law", "Mean losses, with the law's 95% intervals in grey", draw_law(table["fit"])
+
+
 def _write_setting(table: JsonObject, output: Any, suffix: str) -> tuple[list[Section], str]:
     """Writes one setting's files. Returns its sections, and the same as Markdown."""
     setting = f"{table['corpus'] or 'Unnamed corpus'}, {table['tokenizer'] or 'unnamed'} tokenizer"
@@ -46,7 +57,7 @@ def _write_setting(table: JsonObject, output: Any, suffix: str) -> tuple[list[Se
             markdown += tables.to_markdown(section.table) + "\n"
     for name, key in (("results", "variants"), ("comparisons", "comparisons")):
         write_whole(output / f"{name}{suffix}.csv", tables.to_csv(table[key]))
-    for name, title, figure in draw_all(table["variants"]):
+    for name, title, figure in _figures(table):
         text = "Error bars and bands are 95% t-intervals of the mean." * (name == "overview")
         sections.append(Section(title, text, png=save_figure(figure, output, name + suffix)))
         markdown += f"![{title}]({name}{suffix}.png)\n\n"
