@@ -92,17 +92,12 @@ def onnx_decoding() -> None:
             logits, *present = session.run(None, {"input_ids": np.array([new]), **past})
             past, new = dict(zip(past, present, strict=True)), [logits[0, -1].argmax()]
 
-    for quantize in (None, "int8"):
-        with tempfile.TemporaryDirectory() as folder:
-            print(json.dumps(export(PACKAGED, folder, format="onnx", quantize=quantize)))
-            session = onnxruntime.InferenceSession(f"{folder}/decode.onnx")
-        ours = functools.partial(trained.generate, "The", max_tokens=TOKENS, temperature=0)
-        times = take_turns(15, ours=ours, onnx=functools.partial(decode, session))
-        show(
-            f"speed of ONNX in {quantize or 'float32'} over generate's",
-            times["ours"],
-            times["onnx"],
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps(export(PACKAGED, folder, format="onnx")))
+        session = onnxruntime.InferenceSession(f"{folder}/decode.onnx")
+    ours = functools.partial(trained.generate, "The", max_tokens=TOKENS, temperature=0)
+    times = take_turns(15, ours=ours, onnx=functools.partial(decode, session))
+    show("speed of ONNX over generate's", times["ours"], times["onnx"])
 
 
 if __name__ == "__main__":

@@ -179,6 +179,16 @@ def test_a_token_exits_at_the_first_loop_whose_prediction_has_settled():
         assert np.abs(slots[-1]).max() > 0 and np.array_equal(slots[-1], slots[loops - 1])
 
 
+def test_an_early_exit_keeps_what_deeper_loops_stored_for_earlier_tokens():
+    model = build("huginn", {"model.loops": 3})
+    _, deep, _ = decode_until_settled(model, TOKENS[:1, :1], model.init_cache(1, 4), 0, -1.0)
+    _, cache, loops = decode_until_settled(model, TOKENS[:1, 1:2], deep, 1, 1e9)
+    assert loops == 1
+    for old, new in zip(*(c["core"][0]["first"].mixer for c in (deep, cache)), strict=True):
+        assert np.array_equal(new[..., 0, :], old[..., 0, :]) and not np.allclose(old[0], old[2])
+        assert new[0, ..., 1, :].all() and (new[..., 1, :] == new[0, ..., 1, :]).all()
+
+
 @pytest.mark.slow
 def test_short_words_teach_the_product_of_long_ones(tmp_path):
     env = {"XLA_FLAGS": ""}  # Optimised code, for a run of real length.

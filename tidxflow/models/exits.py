@@ -9,6 +9,7 @@ from jax import lax
 
 from .context import Cache, Context, Loops
 from .language_model import LanguageModel, Logits, Tokens
+from .mixers.attention import KeysAndValues
 from .rules.base import Carry
 
 
@@ -36,6 +37,34 @@ def _with_slot(cache: Cache, index: jax.Array, slot: Cache) -> Cache:
     )
 
 
+def _is_attention(entry: Cache) -> bool:
+    return isinstance(entry, KeysAndValues)
+
+
+def _changes(before: Cache, after: Cache) -> Cache:
+    """Which entries a loop wrote. Attention's are known: those of the token's position."""
+    return jax.tree.map(
+        lambda x, y: None if _is_attention(x) else x != y, before, after, is_leaf=_is_attention
+    )
+
+
+def _inherited(cache: Cache, is_new: Cache, loops: jax.Array, start: jax.Array) -> Cache:
+    """Gives the loops that did not run what the deepest wrote, and copies nothing else."""
+
+    def spread(slots: jax.Array, is_new: jax.Array | bool = True) -> jax.Array:
+        skipped = jnp.expand_dims(jnp.arange(len(slots)) >= loops, range(1, slots.ndim))
+        return jnp.where(skipped & is_new, slots[loops - 1], slots)
+
+    def at_start(slots: jax.Array) -> jax.Array:
+        own = spread(lax.dynamic_slice_in_dim(slots, start, 1, -2))
+        return lax.dynamic_update_slice_in_dim(slots, own, start, -2)
+
+    def inherit(entry: Cache, is_new: jax.Array) -> Cache:
+        return jax.tree.map(at_start, entry) if _is_attention(entry) else spread(entry, is_new)
+
+    return jax.tree.map(inherit, cache, is_new, is_leaf=_is_attention)
+
+
 def decode_until_settled(
     model: LanguageModel, token: Tokens, cache: Cache, start: jax.Array, threshold: jax.Array
 ) -> tuple[Logits, Cache, jax.Array]:
@@ -53,8 +82,9 @@ def decode_until_settled(
         log_probs = jax.nn.log_softmax(model.logits(features))
         change = divergence(p.log_probs, log_probs).max()
         filled = _with_slot(p.core_cache, p.loops, slot)
-        is_new = jax.tree.map(jnp.not_equal, slot, before)
-        return _Progress(p.loops + 1, carry, filled, coda, log_probs, change), is_new
+        return _Progress(p.loops + 1, carry, filled, coda, log_probs, change), _changes(
+            before, slot
+        )
 
     def goes_on(state: tuple[_Progress, Cache]) -> jax.Array:
         return (state[0].loops < most) & (state[0].change >= threshold)
@@ -67,14 +97,7 @@ def decode_until_settled(
         first = _Progress(
             jnp.int32(0), core.rule.start(x), cache["core"], coda, uniform, jnp.float32(jnp.inf)
         )
-        nothing = jax.tree.map(lambda x: jnp.zeros(x.shape[1:], bool), cache["core"])
+        nothing = _changes(*[_slot(cache["core"], first.loops)] * 2)
         last, is_new = lax.while_loop(goes_on, take_loop, (first, nothing))
-    deepest = _slot(last.core_cache, last.loops - 1)
-
-    def inherit(index: jax.Array, slots: Cache) -> Cache:
-        return _with_slot(
-            slots, index, jax.tree.map(jnp.where, is_new, deepest, _slot(slots, index))
-        )
-
-    slots = lax.fori_loop(last.loops, most, inherit, last.core_cache)
+    slots = _inherited(last.core_cache, is_new, last.loops, start)
     return last.log_probs, prelude | {"core": slots} | last.coda_cache, last.loops
