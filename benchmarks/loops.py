@@ -74,7 +74,7 @@ def early_exit(workdir: str) -> None:
         loss, loops = means(threshold)
         print(json.dumps({"threshold": threshold, "loops": loops, "added_loss": loss - whole}))
         times = take_turns(
-            9, full=generate, early=functools.partial(generate, exit_threshold=threshold)
+            21, full=generate, early=functools.partial(generate, exit_threshold=threshold)
         )
         show(f"speed over that of {LOOPS} loops", times["full"], times["early"])
 

@@ -16,8 +16,7 @@ from .rules.base import Carry
 class _Progress(NamedTuple):
     loops: jax.Array
     carry: Carry
-    core_cache: Cache
-    coda_cache: dict[str, Cache]
+    written: dict[str, Cache]  # By the core, in each loop, and by the coda.
     log_probs: Logits
     change: jax.Array
 
@@ -41,28 +40,26 @@ def _is_attention(entry: Cache) -> bool:
     return isinstance(entry, KeysAndValues)
 
 
-def _changes(before: Cache, after: Cache) -> Cache:
-    """Which entries a loop wrote. Attention's are known: those of the token's position."""
-    return jax.tree.map(
-        lambda x, y: None if _is_attention(x) else x != y, before, after, is_leaf=_is_attention
-    )
+def _token_part(cache: Cache, start: jax.Array) -> Cache:
+    """What the token at `start` may change. A loop that held all the keys would copy them."""
+
+    def part(entry: Cache) -> Cache:
+        if not _is_attention(entry):
+            return entry
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, 1, -2), entry)
+
+    return jax.tree.map(part, cache, is_leaf=_is_attention)
 
 
-def _inherited(cache: Cache, is_new: Cache, loops: jax.Array, start: jax.Array) -> Cache:
-    """Gives the loops that did not run what the deepest wrote, and copies nothing else."""
+def _with_token_part(cache: Cache, parts: Cache, start: jax.Array) -> Cache:
+    def put(entry: Cache, part: Cache) -> Cache:
+        if not _is_attention(entry):
+            return part
+        return jax.tree.map(
+            lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, -2), entry, part
+        )
 
-    def spread(slots: jax.Array, is_new: jax.Array | bool = True) -> jax.Array:
-        skipped = jnp.expand_dims(jnp.arange(len(slots)) >= loops, range(1, slots.ndim))
-        return jnp.where(skipped & is_new, slots[loops - 1], slots)
-
-    def at_start(slots: jax.Array) -> jax.Array:
-        own = spread(lax.dynamic_slice_in_dim(slots, start, 1, -2))
-        return lax.dynamic_update_slice_in_dim(slots, own, start, -2)
-
-    def inherit(entry: Cache, is_new: jax.Array) -> Cache:
-        return jax.tree.map(at_start, entry) if _is_attention(entry) else spread(entry, is_new)
-
-    return jax.tree.map(inherit, cache, is_new, is_leaf=_is_attention)
+    return jax.tree.map(put, cache, parts, is_leaf=_is_attention)
 
 
 def decode_until_settled(
@@ -74,30 +71,32 @@ def decode_until_settled(
     """
     core, context = model.segments["core"], Context(start)
     most = core.spec.loops
+    before = _token_part({name: cache[name] for name in cache.keys() - {"entry"}}, start)
 
-    def take_loop(state: tuple[_Progress, Cache]) -> tuple[_Progress, Cache]:
-        p, before = state[0], _slot(state[0].core_cache, state[0].loops)
-        carry, slot = core.one_loop(p.carry, p.loops, Loops(most, most), before, context)
+    def take_loop(p: _Progress) -> _Progress:
+        slot = _slot(cache["core"], p.loops)
+        carry, slot = core.one_loop(p.carry, p.loops, Loops(most, most), slot, context)
         features, coda = model.read_loop(core.rule.finish(carry, Context()), cache, Context(start))
         log_probs = jax.nn.log_softmax(model.logits(features))
+        slots = _with_slot(p.written["core"], p.loops, _token_part(slot, start))
+        written = {"core": slots} | _token_part(coda, start)
         change = divergence(p.log_probs, log_probs).max()
-        filled = _with_slot(p.core_cache, p.loops, slot)
-        return _Progress(p.loops + 1, carry, filled, coda, log_probs, change), _changes(
-            before, slot
-        )
-
-    def goes_on(state: tuple[_Progress, Cache]) -> jax.Array:
-        return (state[0].loops < most) & (state[0].change >= threshold)
+        return _Progress(p.loops + 1, carry, written, log_probs, change)
 
     with model.spec.precision.products():
         x, prelude = model.through(["entry"], model.embed(token, start), cache, context)
         x, context.injected = core.injection.start(x, context)
         uniform = jnp.full((*token.shape, model.vocab_size), -math.log(model.vocab_size), "f4")
-        coda = {name: cache[name] for name in cache.keys() & {"exit"}}
-        first = _Progress(
-            jnp.int32(0), core.rule.start(x), cache["core"], coda, uniform, jnp.float32(jnp.inf)
+        first = _Progress(jnp.int32(0), core.rule.start(x), before, uniform, jnp.float32(jnp.inf))
+        last = lax.while_loop(
+            lambda p: (p.loops < most) & (p.change >= threshold), take_loop, first
         )
-        nothing = _changes(*[_slot(cache["core"], first.loops)] * 2)
-        last, is_new = lax.while_loop(goes_on, take_loop, (first, nothing))
-    slots = _inherited(last.core_cache, is_new, last.loops, start)
-    return last.log_probs, prelude | {"core": slots} | last.coda_cache, last.loops
+
+    def inherit(old: jax.Array, new: jax.Array) -> jax.Array:
+        skipped = jnp.expand_dims(jnp.arange(most) >= last.loops, range(1, new.ndim))
+        deepest = new[last.loops - 1]
+        return jnp.where(skipped & (deepest != old[last.loops - 1]), deepest, new)
+
+    written = last.written | {"core": jax.tree.map(inherit, before["core"], last.written["core"])}
+    rest = _with_token_part({name: cache[name] for name in written}, written, start)
+    return last.log_probs, prelude | rest, last.loops
