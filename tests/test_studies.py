@@ -199,7 +199,8 @@ def test_only_a_sweep_of_sizes_gets_a_scaling_figure(sizes, drawn):
 
 def test_a_distant_floor_is_named_and_does_not_stretch_the_axis():
     rows = [run_row("a", 0, 2.0), run_row("b", 0, 2.01)]
-    panel = next(draw_all(analyse(rows)[0]["variants"]))[2].axes[0]
+    figures = {name: figure for name, _, figure in draw_all(analyse(rows)[0]["variants"])}
+    (panel,) = figures["losses"].axes
     assert panel.get_xlim()[0] > 1.99 and panel.texts[0].get_text().strip() == "3-gram: 1.200"
 
 
