@@ -29,9 +29,14 @@ def _names(variants: Variants) -> list[str]:
     return [v["variant"] for v in variants]
 
 
-def _name_rows(panel: Axes, variants: Variants) -> None:
-    panel.set_yticks(range(len(variants)), [literal(v["variant"]) for v in variants], fontsize=8)
-    panel.set_ylim(len(variants) - 0.5, -0.9)
+def _height(rows: int) -> float:
+    """In inches, with room for each row's name."""
+    return max(3.4, 0.22 * rows)
+
+
+def _name_rows(panel: Axes, names: list[str]) -> None:
+    panel.set_yticks(range(len(names)), list(map(literal, names)), fontsize=8)
+    panel.set_ylim(len(names) - 0.5, -0.9)
 
 
 def _floors(panel: Axes, floors: dict[str, float]) -> None:
@@ -54,7 +59,7 @@ def _losses(panel: Axes, variants: Variants) -> None:
         panel.errorbar(v["mean"], i, xerr=_error(v), **_style(i))
     if variants[0]["floors"] and all(v["floors"] == variants[0]["floors"] for v in variants):
         _floors(panel, variants[0]["floors"])
-    _name_rows(panel, variants)
+    _name_rows(panel, _names(variants))
     panel.set_xlabel(_LOSS)
 
 
@@ -78,7 +83,7 @@ def _steps_to_loss(panel: Axes, variants: Variants) -> None:
     for i, v in enumerate(variants):
         reached = next(point["step"] for point in v["curve"] if point["mean"] <= target)
         panel.barh(i, reached, color=_style(i)["color"])
-    _name_rows(panel, variants)
+    _name_rows(panel, _names(variants))
     panel.set_xlabel(f"first evaluation step with mean loss ≤ {target:.3f}")
 
 
@@ -168,12 +173,11 @@ def _ablations(variants: Variants, groups: list[str]) -> Figure:
 def draw_law(fit: JsonObject) -> Figure:
     """Each variant's loss beside the law's."""
     points = fit["points"]
-    figure, (panel,) = panels(1, size=(7.5, max(3.4, 0.22 * len(points))))
+    figure, (panel,) = panels(1, size=(7.5, _height(len(points))))
     for i, point in enumerate(points):
         panel.plot(point["predicted"]["ci95"], (i, i), color="0.75", linewidth=4)
         panel.plot(point["mean"], i, **_style(point["held_out"]), markersize=5)
-    names = [{"variant": p["variant"] + " (held out)" * p["held_out"]} for p in points]
-    _name_rows(panel, names)
+    _name_rows(panel, [p["variant"] + " (held out)" * p["held_out"] for p in points])
     panel.set_xlabel(_LOSS)
     return figure
 
@@ -184,7 +188,7 @@ def draw_evaluations(evaluations: list[JsonObject]) -> Figure:
     found: dict[str, list[tuple[int, float, float]]] = {}
     for x, v in ((x, v) for x, e in enumerate(own) for v in e["variants"]):
         found.setdefault(v["variant"], []).append((x, v["mean"], _error(v)))
-    figure, (panel,) = panels(1, size=(7.5, max(3.4, 0.22 * len(found))))
+    figure, (panel,) = panels(1, size=(7.5, _height(len(found))))
     lines = []
     for i, values in enumerate(found.values()):
         xs, means, errors = np.array(values).T
@@ -208,7 +212,7 @@ def draw_all(variants: Variants) -> Iterator[tuple[str, str, Figure]]:
     }
     if not _differ_in_size(variants):
         possible.pop("scaling", None)
-    height = max(3.4, 0.22 * len(variants))
+    height = _height(len(variants))
     if main := [name for name in _OVERVIEW if name in possible]:
         figure, axes = panels(len(main), 2, (5.4, height))
         for panel, name in zip(axes, main, strict=True):

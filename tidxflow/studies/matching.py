@@ -13,7 +13,7 @@ from ..errors import UserError
 from ..models import LanguageModel, count_parameters
 from ..training.draws import Draws
 from ..training.teacher import open_teacher
-from .rows import TOLERANCE
+from .rows import TOLERANCE, training_tokens
 from .variant import Variant
 
 DECIDES = {"parameters": "model.width", "flops": "train.steps"}
@@ -44,7 +44,7 @@ def sizes(config: Config) -> dict[str, int]:
         looped = counts.pop("core")
     except UserError:
         looped, loops = 0, 1
-    tokens = config.train.steps * config.train.batch_size * config.data.seq_len
+    tokens = training_tokens(config)
     return {"once": sum(counts.values()), "looped": looped, "loops": loops, "tokens": tokens}
 
 

@@ -14,7 +14,7 @@ from . import tables
 from .figures import draw_all, draw_evaluations, draw_law
 from .gathering import gather_runs
 from .rows import RUNS_FILE, SEARCH_FILE, read_runs
-from .search import choices
+from .search import choices, warn_of_edge
 from .statistics import ALPHA, analyse
 
 log = logging.getLogger(__name__)
@@ -74,9 +74,8 @@ def report(workdir: Location) -> JsonObject:
     for table in found:
         order = [v["variant"] for v in table["variants"]]
         table["search"] = [own for name in order for own in chosen if own["variant"] == name]
-    for choice in (choice for choice in chosen if choice["at_edge"]):
-        keys = " and ".join(choice["at_edge"])
-        log.warning("The best %s of %s is at the edge of the search.", keys, choice["variant"])
+    for choice in chosen:
+        warn_of_edge(choice["variant"], choice["at_edge"])
     write_whole(output / "stats.json", to_json({"alpha": ALPHA, "tables": found}, indent=1))
     sections, markdown = [], f"# {tables.markdown_text(root.name)}\n\n"
     if len(found) > 1:

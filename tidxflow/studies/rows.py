@@ -60,6 +60,10 @@ def decisive_settings(config: Config) -> Settings:
     }
 
 
+def training_tokens(config: Config) -> int:
+    return config.train.steps * config.train.batch_size * config.data.seq_len
+
+
 def _family(config: Config) -> str:
     model = {
         key: value
@@ -86,7 +90,7 @@ def describe_run(folder: Workdir | None, variant: str, seed: int, status: str) -
         "family": _family(config),
         "dtype": config.model.dtype,
         "steps": config.train.steps,
-        "tokens": config.train.steps * config.train.batch_size * config.data.seq_len,
+        "tokens": training_tokens(config),
         "learning_rate": config.optimizer.learning_rate,
         "corpus": ",".join(Path(name).name for name in corpus["name"].split(",")),
         "corpus_fingerprint": corpus["fingerprint"],

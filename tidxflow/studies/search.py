@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,9 @@ from ..errors import UserError
 from .rows import HIGHER_IS_BETTER, RATE, Point, Row, point_of
 from .variant import Variant
 
+log = logging.getLogger(__name__)
 Grid = dict[str, tuple[Any, ...]]
-_LEARNING_RATE = "optimizer.learning_rate"
+LEARNING_RATE = "optimizer.learning_rate"
 _MOST_TRIALS = 10_000
 # These decide what a loss is of, so their trials could not be compared.
 _NOT_TUNED = ("seed", "data.name", "data.path", "data.mix", "data.tokenizer", "data.vocab_size")
@@ -27,11 +29,11 @@ def read_grid(given: Sequence[float] | Mapping[str, Any]) -> Grid:
             raise UserError(f'"search" cannot choose {key}: make a variant for each value.')
         if not isinstance(values, list | tuple | range) or (given and not values):
             raise UserError(f'"search" needs a list of values for {key}, not {values!r}.')
-        grid[key] = tuple(checked(_LEARNING_RATE if key == RATE else key, x) for x in values)
+        grid[key] = tuple(checked(LEARNING_RATE if key == RATE else key, x) for x in values)
         if len(set(grid[key])) < len(values):
             raise UserError(f'"search" repeats a value of {key}.')
-    if {RATE, _LEARNING_RATE} <= grid.keys():
-        raise UserError(f'"search" takes "{RATE}" or {_LEARNING_RATE}, not both.')
+    if {RATE, LEARNING_RATE} <= grid.keys():
+        raise UserError(f'"search" takes "{RATE}" or {LEARNING_RATE}, not both.')
     if math.prod(map(len, grid.values())) > _MOST_TRIALS:
         raise UserError(f'"search" may have at most {_MOST_TRIALS:,} trials for each variant.')
     return grid if given else {}
@@ -51,7 +53,7 @@ def settings_at(variant: Variant, point: Point) -> Settings:
     settings = without_rate(point)
     if RATE in point:
         own = variant.config(without_rate(point)).optimizer.learning_rate
-        settings[_LEARNING_RATE] = point[RATE] * own
+        settings[LEARNING_RATE] = point[RATE] * own
     return settings
 
 
@@ -79,6 +81,11 @@ def at_edge(choice: Point, grid: Mapping[str, Sequence[Any]]) -> list[str]:
         for key, value in choice.items()
         if type(value) in (int, float) and value and value in (min(grid[key]), max(grid[key]))
     ]
+
+
+def warn_of_edge(variant: str, keys: list[str]) -> None:
+    if keys:
+        log.warning("The best %s of %s is at the edge of the search.", " and ".join(keys), variant)
 
 
 def shown(point: Point) -> str:

@@ -130,7 +130,7 @@ class Task:
         )
 
     def _followed(self, choice: Point, row: Row) -> bool:
-        rate = {"optimizer.learning_rate": row["learning_rate"]}
+        rate = {search.LEARNING_RATE: row["learning_rate"]}
         then = search.without_rate(row.get("search_choice", {})) | rate
         now = search.settings_at(self.variant, choice)
         return self.variant.config(then) == self.variant.config(now)
@@ -149,16 +149,15 @@ class Task:
     def _settings(self) -> Settings:
         if (choice := self.choice()) is None:
             raise UserError("its search is not complete, or every trial diverged")
-        if self.seed == self.study.seeds[0] and (keys := search.at_edge(choice, self.variant.grid)):
-            name, edge = self.variant.name, " and ".join(keys)
-            log.warning("The best %s of %s is at the edge of the search.", edge, name)
+        if self.seed == self.study.seeds[0]:
+            search.warn_of_edge(self.variant.name, search.at_edge(choice, self.variant.grid))
         return self.kept_defaults | search.settings_at(self.variant, self.point or choice)
 
     def _set_aside(self, settings: Settings) -> None:
         """Keeps a run that a wider grid has outdated, with its row, beside its successor."""
         row, stored = self.result(), self._stored_config()
         wanted = self.variant.config(settings).flat()
-        keys = (*search.without_rate(dict(self.variant.grid)), "optimizer.learning_rate")
+        keys = (*search.without_rate(dict(self.variant.grid)), search.LEARNING_RATE)
         is_outdated = stored is not None and any(stored.flat()[k] != wanted[k] for k in keys)
         if is_outdated or row:
             places = (Path(f"{self.workdir}_superseded_{n}") for n in itertools.count(1))
