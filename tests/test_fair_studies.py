@@ -272,8 +272,8 @@ def test_a_matched_study_with_further_evaluations(tmp_path):
         metric="exact_match",
         seeds=(1,),
     )
-    assert succeed(*words, "--test")["ok"] == 2
-    looped, plain = read_runs(tmp_path / "out" / "runs.jsonl")
+    assert succeed(*words, "--test", "--jobs=2")["ok"] == 2
+    looped, plain = sorted(read_runs(tmp_path / "out" / "runs.jsonl"), key=lambda r: r["order"])
     assert plain["parameters"] == pytest.approx(looped["parameters"], rel=0.02)
     workdir = f"--workdir={tmp_path}/out/looped/seed_1"
     direct = succeed("eval", workdir, "--config.data.task_length=6", "--loops=9", "--split=test")

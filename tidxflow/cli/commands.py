@@ -192,12 +192,13 @@ def analyze(args: Namespace) -> Result:
 
 
 def study(args: Namespace) -> Result:
-    from ..studies.definition import load_study
+    from ..studies.definition import continued, load_study
     from ..studies.runner import run_study
 
     names = ("dry_run", "jobs", "slurm", "task", "test", "cpus_per_task")
     options = {name: getattr(args, name) for name in names}
-    return run_study(load_study(args.config, args.overrides), args.workdir, **options)
+    spec = continued(args.config, args.workdir)
+    return run_study(load_study(spec, args.overrides), args.workdir, **options)
 
 
 def report(args: Namespace) -> Result:

@@ -7,8 +7,9 @@ import ctypes
 import os
 import signal
 import sys
+from typing import Any
 
-from ..process import visible_gpus
+from ..process import child_environment, visible_gpus
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -33,6 +34,15 @@ def cards(slot: int, jobs: int) -> dict[str, str]:
         whole = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
         own["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{whole / sharing:.3f}"
     return own
+
+
+def confined(command: list[str], slot: int, jobs: int) -> dict[str, Any]:
+    """The arguments with which `subprocess` runs `command` in `slot`."""
+    place = map(str, (os.getpid(), slot, jobs))
+    return {
+        "args": [sys.executable, "-m", __name__, *place, *command],
+        "env": child_environment() | cards(slot, jobs),
+    }
 
 
 if __name__ == "__main__":

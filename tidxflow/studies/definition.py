@@ -1,19 +1,23 @@
 """A study file: what to run. docs/studies.md describes its keys."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ..aliases import JsonObject, Settings
+from ..aliases import JsonObject, Location, Settings
 from ..config import get_config
 from ..config.schema import checked, flatten
 from ..errors import UserError, unknown
+from ..workdir.storage import as_path
 from . import search
 from .evaluations import read_evaluations
 from .matching import DECIDES, matched
-from .rows import METRICS
-from .variant import Variant
+from .rows import METRICS, RUNS_FILE, SEARCH_FILE, stored_rows
+from .variant import Variant, folder_of
 
+log = logging.getLogger(__name__)
 SEEDS = (42, 123, 456, 789, 1011)
 _KINDS: dict[str, tuple[Any, str]] = {
     "dict": (Mapping, "a dict"),
@@ -23,7 +27,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "name": (str | None, "text"),
 }
 _SHARED = {"search": "grid", "evaluations": "dict"}
-_STUDY = _SHARED | {"seeds": "list", "presets": "text", "metric": "text"}
+_STUDY = _SHARED | {"seeds": "list", "presets": "text", "metric": "text", "formerly": "text"}
 _STUDY |= dict.fromkeys(("variants", "settings", "search_settings", "fit"), "dict")
 _VARIANT = _SHARED | {"config": "text", "group": "name", "init_from": "name", "match": "dict"}
 
@@ -140,6 +144,31 @@ def _held_out(fit: JsonObject, variants: dict[str, Variant]) -> tuple[str, ...]:
     if any(variant.config({}).train.init_from for variant in variants.values()):
         raise UserError('"fit" is for runs that start afresh, not from another.')
     return tuple(fit.get("held_out", ()))
+
+
+def _begun(study: JsonObject, root: Path) -> set[tuple[str, str]]:
+    """Which of its variants have runs in `root`, and which have trials."""
+    levels = (study, *study["variants"].values())
+    has_search = any(isinstance(level, Mapping) and level.get("search") for level in levels)
+    places = {RUNS_FILE: root} | ({SEARCH_FILE: root / "search"} if has_search else {})
+    found = set()
+    for table, place in places.items():
+        with_rows = {name for name, *_ in stored_rows(root / table)}
+        names = study["variants"]
+        found |= {(table, n) for n in names if n in with_rows or (place / folder_of(n)).exists()}
+    return found
+
+
+def continued(spec: str, workdir: Location) -> str:
+    """`spec`, or the study that had its name when the workdir began."""
+    study, root = _read(spec), Path(as_path(workdir))
+    if "formerly" not in study:
+        return spec
+    former = study["formerly"] + "".join(spec.partition(":")[1:])
+    if (begun := _begun(_read(former), root)) and _begun(study, root) <= begun:
+        log.info("This workdir began as the study that is now %s, and goes on as that.", former)
+        return former
+    return spec
 
 
 def load_study(spec: str, overrides: Settings) -> Study:

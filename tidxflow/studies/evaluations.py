@@ -13,7 +13,7 @@ from ..config.resolve import with_other_data
 from ..config.rules import check_limit
 from ..config.schema import checked
 from ..errors import RunError, UserError
-from ..process import child_environment
+from .confine import confined
 from .rows import METRICS, Row
 from .variant import Variant
 
@@ -62,20 +62,17 @@ def missing(variant: Variant, row: Row, test: bool) -> Iterator[tuple[str, str]]
                 yield name, split
 
 
-def _evaluate(workdir: Path, keys: Settings, split: str) -> JsonObject:
+def evaluate(workdir: Path, keys: Settings, split: str, slot: int, jobs: int) -> JsonObject:
     flags = [f"--{'config.' * (key != 'loops')}{key}={value}" for key, value in keys.items()]
     command = [*COMMAND, "eval", f"--workdir={workdir}", f"--split={split}", *flags]
     command.append("--trust_code")  # The study's file names its parts.
-    done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+    done = subprocess.run(**confined(command, slot, jobs), capture_output=True, text=True)
     if done.returncode:
         raise RunError(done.stderr.strip()[-500:].removeprefix("Error: "))
     return {key: value for key, value in json.loads(done.stdout).items() if key in METRICS}
 
 
-def scored(row: Row, workdir: Path, variant: Variant, name: str, split: str) -> Row:
-    """The row, with one more evaluation."""
-    keys = variant.evaluations.get(name, {})
-    scores = _evaluate(workdir, keys, split)
+def with_scores(row: Row, name: str, keys: Settings, split: str, scores: JsonObject) -> Row:
     if name == OWN:
         return row | {f"test_{key}": value for key, value in scores.items()}
     others = row.get("evaluations", {})

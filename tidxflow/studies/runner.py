@@ -2,14 +2,17 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
+import threading
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tqdm import tqdm
@@ -38,14 +41,12 @@ _ERROR = re.compile(r"^(?:Error: |Traceback \(most recent call last\):\n(?: .*\n
 
 
 def _start(task: Task, slot: int, jobs: int) -> subprocess.Popen[bytes]:
-    place = map(str, (os.getpid(), slot, jobs))
-    command = [sys.executable, "-m", confine.__name__, *place, *task.begin()]
+    process = confine.confined(task.begin(), slot, jobs)
     task.workdir.mkdir(parents=True, exist_ok=True)
     with (task.workdir / LOG_FILE).open("ab") as output:
         output.write(_ATTEMPT.encode())
         output.flush()
-        environment = child_environment() | confine.cards(slot, jobs)
-        return subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+        return subprocess.Popen(**process, stdout=output, stderr=output)
 
 
 def _outcome(task: Task, status: int) -> tuple[str, str | None]:
@@ -134,26 +135,43 @@ def _submit(study: Study, tasks: list[Task], pending: list[int], cores: int | No
     return submitted
 
 
-def _score(tasks: list[Task], test: bool) -> list[str]:
-    """Adds the evaluations that finished runs lack. Returns what went wrong."""
-    errors = []
+def _unscored(tasks: list[Task], test: bool) -> Iterator[tuple[Task, str, str]]:
+    """The names and splits of the evaluations that finished runs lack."""
     for task in tasks:
         row = task.row()
         if task.point or not row or row["status"] != "ok" or not task.is_done():
             continue
-        wanted = list(evaluations.missing(task.variant, row, test))
+        wanted = [(task, *which) for which in evaluations.missing(task.variant, row, test)]
         if wanted and not Workdir(task.workdir).summary():
             log.warning("%s: not scored, as its workdir is not here", task)
-            continue
-        for name, split in wanted:
+        else:
+            yield from wanted
+
+
+def _score(tasks: list[Task], test: bool, jobs: int) -> list[str]:
+    """Adds those evaluations to the rows. Returns what went wrong."""
+    own, slots = threading.local(), itertools.count()
+
+    def evaluate(task: Task, name: str, split: str) -> JsonObject:
+        keys = task.variant.evaluations.get(name, {})
+        return evaluations.evaluate(task.workdir, keys, split, own.slot, jobs)
+
+    errors, pool = (
+        [],
+        ThreadPoolExecutor(jobs, initializer=lambda: setattr(own, "slot", next(slots))),
+    )
+    try:
+        started = [(*which, pool.submit(evaluate, *which)) for which in _unscored(tasks, test)]
+        for task, name, split, scores in started:
+            row, keys = task.row() or {}, task.variant.evaluations.get(name, {})
             try:
-                row = evaluations.scored(row, task.workdir, task.variant, name, split)
+                store(task.table, evaluations.with_scores(row, name, keys, split, scores.result()))
+                log.info("%s: scored on the %s split%s", task, split, name and f", for {name}")
             except RunError as error:
                 errors.append(f"{task}: {error}")
                 log.warning("%s", errors[-1])
-                continue
-            store(task.table, row)
-            log.info("%s: scored on the %s split%s", task, split, name and f", for {name}")
+    finally:
+        pool.shutdown(cancel_futures=True)
     return errors
 
 
@@ -233,7 +251,7 @@ def run_study(
             return {"runs": len(tasks), "pending": len(pending), "slurm_jobs": submitted}
         _run_here([tasks[i] for i in pending], jobs)
         _annotate(study, chosen)
-        errors = _score(chosen, test)
+        errors = _score(chosen, test, jobs)
     rows = [t.row() or {} for t in chosen if not t.point or task is not None]
     if not any(row.get("status") == "ok" for row in rows):
         errors.append(f"No run succeeded. The first: {rows[0].get('error')}")

@@ -15,6 +15,14 @@ from ..errors import UserError
 _STUDYS_OWN = ("search", "report", "slurm")
 
 
+def folder_of(name: str) -> str:
+    """The name where it is safe on every file system; otherwise a stand-in for it."""
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", name) and name not in _STUDYS_OWN:
+        return name
+    stem = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")[:50]
+    return f"{stem}-{hashlib.sha256(name.encode()).hexdigest()[:6]}".lstrip("-")
+
+
 @dataclass(frozen=True)
 class Variant:
     name: str
@@ -28,11 +36,7 @@ class Variant:
 
     @property
     def folder(self) -> str:
-        """The name where it is safe on every file system; otherwise a stand-in for it."""
-        if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", self.name) and self.name not in _STUDYS_OWN:
-            return self.name
-        stem = re.sub(r"[^a-z0-9]+", "_", self.name.lower()).strip("_")[:50]
-        return f"{stem}-{hashlib.sha256(self.name.encode()).hexdigest()[:6]}".lstrip("-")
+        return folder_of(self.name)
 
     @functools.cached_property
     def _file(self) -> Any:
