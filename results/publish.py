@@ -91,7 +91,7 @@ def _spread(v: dict[str, Any]) -> str:
 def settings() -> Table:
     """A row for each size, length and corpus. The last column has only separated pairs."""
     rows = [["Setting", "tis", "tim", "transformer", "Best counts", "Lower < higher"]]
-    for table in (*corpora("scaling"), *corpora("lengths"), *corpora("datasets")):
+    for table in (*corpora("shapes"), *corpora("lengths"), *corpora("datasets")):
         for group in dict.fromkeys(v["group"] for v in table["variants"]):
             own = {v["variant"]: v for v in table["variants"] if v["group"] == group}
             order: dict[str, list[str]] = {}
@@ -132,7 +132,7 @@ def ablations(table: dict[str, Any]) -> Table:
 
 
 def tables() -> dict[str, Table]:
-    headline = study("headline")
+    headline = study("one_recipe")
     return {
         "headline": losses(headline),
         "questions": questions(headline),
@@ -155,7 +155,7 @@ def main() -> None:
     GENERATED.mkdir(exist_ok=True)
     for name, table in found.items():
         (GENERATED / f"{name}.tex").write_text(to_latex(table))
-    _, _, overview = next(draw_all(study("headline")["variants"]))
+    _, _, overview = next(draw_all(study("one_recipe")["variants"]))
     (ROOT / "docs" / "headline.png").write_bytes(save_figure(overview, GENERATED, "overview"))
 
 

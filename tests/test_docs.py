@@ -9,6 +9,8 @@ from helpers import ROOT, succeed
 from tidxflow.config import build_model, get_config, resolve
 from tidxflow.models import count_parameters
 
+SMALL_STUDIES = ("ablations", "baselines", "datasets", "lengths", "shapes", "transfer")
+
 
 def test_the_configuration_reference_is_generated_from_the_code():
     generate = runpy.run_path(str(ROOT / "docs" / "generate.py"))
@@ -46,6 +48,7 @@ def test_the_results_tables_are_generated_from_the_runs():
 def test_the_results_are_those_of_todays_study_files(table):
     """A study refuses rows that had other settings, so a new recipe needs new results."""
     name = table.parent.name
-    spec = name if name in ("headline", "reference") else f"{name}:cpu"
+    spec = f"{name}:cpu" if name in SMALL_STUDIES else name
+    rows = [row for path in table.parent.glob("*.jsonl") for row in path.read_text().splitlines()]
     plan = succeed("study", f"--config={spec}", f"--workdir={table.parent}", "--dry_run")
-    assert plan["runs"] - plan["pending"] == len(table.read_text().splitlines())
+    assert plan["runs"] - plan["pending"] == len(rows)

@@ -30,5 +30,9 @@ def get_config() -> dict[str, Any]:
         },
         "search": (0.5, 1, 2),
         "search_settings": {"model.width": 128},
-        "cpu": {"presets": "small", "seeds": (42, 123, 456), "search_settings": {"model.width": 64}},
+        "cpu": {
+            "presets": "small",
+            "seeds": (42, 123, 456),
+            "search_settings": {"model.width": 64},
+        },
     }
