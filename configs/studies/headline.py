@@ -28,7 +28,7 @@ def get_config() -> dict[str, Any]:
             "tim, unshared, equal compute": _TIM | {"model.sharing": "none"},
             "transformer, both equal": transformer | _like_tis("parameters", "flops"),
         },
-        "search": (0.5, 1, 2),
+        "search": (0.25, 0.5, 1, 2),
         "search_settings": {"model.width": 128},
         "cpu": {
             "presets": "small",
