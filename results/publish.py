@@ -22,14 +22,13 @@ _BLOCK = re.compile(r"(<!-- results/publish\.py: (\w+) -->\n).*?(<!-- end -->)",
 QUESTIONS = {
     "Time index": [("tim", "tim, time constant")],
     "SSM": [("tis", "tim")],
-    "Sharing, equal parameters": [
-        ("tis", "transformer, equal parameters"),
-        ("tim", "transformer, equal parameters"),
-        ("tis", "tis, sharing off, narrow"),
+    "Gates or a plain loop": [("tim", "looped")],
+    "Equal parameters": [
+        ("tis", "tis, unshared, equal parameters"),
+        ("looped", "transformer, equal parameters"),
     ],
-    "Sharing, equal compute": [("tim", "tim, sharing off")],
-    "Sharing, equal shape": [("tis", "transformer, equal shape")],
-    "Gates or generators": [("tis", "node"), ("tim", "node")],
+    "Equal compute": [("tim", "tim, unshared, equal compute")],
+    "Both equal": [("tis", "transformer, both equal"), ("looped", "transformer, both equal")],
 }
 # The validation losses that zaphrode/qkvflow reports.
 PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
@@ -132,11 +131,12 @@ def ablations(table: dict[str, Any]) -> Table:
 
 
 def tables() -> dict[str, Table]:
-    headline = study("one_recipe")
+    headline = study("headline")
     return {
         "headline": losses(headline),
         "questions": questions(headline),
         "reference": reference(study("reference")),
+        "one_recipe": losses(study("one_recipe")),
         "baselines": losses(study("baselines")),
         "ablations": ablations(study("ablations")),
         "settings": settings(),
@@ -155,8 +155,10 @@ def main() -> None:
     GENERATED.mkdir(exist_ok=True)
     for name, table in found.items():
         (GENERATED / f"{name}.tex").write_text(to_latex(table))
-    _, _, overview = next(draw_all(study("one_recipe")["variants"]))
-    (ROOT / "docs" / "headline.png").write_bytes(save_figure(overview, GENERATED, "overview"))
+    figures = draw_all(study("headline")["variants"])
+    figure = next(figure for name, _, figure in figures if name == "losses")
+    figure.set_size_inches(7, 2.4)  # The paper's width, so that its letters keep their size.
+    (ROOT / "docs" / "headline.png").write_bytes(save_figure(figure, GENERATED, "headline"))
 
 
 if __name__ == "__main__":
