@@ -156,10 +156,8 @@ def _score(tasks: list[Task], test: bool, jobs: int) -> list[str]:
         keys = task.variant.evaluations.get(name, {})
         return evaluations.evaluate(task.workdir, keys, split, own.slot, jobs)
 
-    errors, pool = (
-        [],
-        ThreadPoolExecutor(jobs, initializer=lambda: setattr(own, "slot", next(slots))),
-    )
+    errors = []
+    pool = ThreadPoolExecutor(jobs, initializer=lambda: setattr(own, "slot", next(slots)))
     try:
         started = [(*which, pool.submit(evaluate, *which)) for which in _unscored(tasks, test)]
         for task, name, split, scores in started:
