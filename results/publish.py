@@ -3,145 +3,18 @@
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from results.figures import figures  # noqa: E402
+from results.tables import tables  # noqa: E402
 from tidxflow.pages import save_figure  # noqa: E402
-from tidxflow.studies.figures import draw_all  # noqa: E402
-from tidxflow.studies.rows import RUNS_FILE, read_runs  # noqa: E402
-from tidxflow.studies.statistics import analyse  # noqa: E402
-from tidxflow.studies.tables import Table, interval, number, seeds, to_latex, to_markdown  # noqa: E402
+from tidxflow.studies.tables import Table, to_latex, to_markdown  # noqa: E402
 
 PAGES = (ROOT / "README.md", ROOT / "docs" / "results.md")
 GENERATED = ROOT / "paper" / "generated"
 _BLOCK = re.compile(r"(<!-- results/publish\.py: (\w+) -->\n).*?(<!-- end -->)", re.S)
-
-# Each question of the headline study, and the pairs A - B that answer it.
-QUESTIONS = {
-    "Time index": [("tim", "tim, time constant")],
-    "SSM": [("tis", "tim")],
-    "Gates or a plain loop": [("tim", "looped")],
-    "Equal parameters": [
-        ("tis", "tis, unshared, equal parameters"),
-        ("looped", "transformer, equal parameters"),
-    ],
-    "Equal compute": [("tim", "tim, unshared, equal compute")],
-    "Both equal": [("tis", "transformer, both equal"), ("looped", "transformer, both equal")],
-}
-# The validation losses that zaphrode/qkvflow reports.
-PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
-
-
-def corpora(name: str) -> list[dict[str, Any]]:
-    return analyse(read_runs(ROOT / "results" / name / RUNS_FILE))
-
-
-def study(name: str) -> dict[str, Any]:
-    (table,) = corpora(name)
-    return table
-
-
-def losses(table: dict[str, Any]) -> Table:
-    tested = any(v["test_loss"]["n"] for v in table["variants"])
-    rows = [["Model", "Parameters", "TFLOP", "Seeds", "Validation", "95% t-interval"]]
-    rows[0] += ["Test"] * tested
-    for v in table["variants"]:
-        if v["test_loss"]["n"] != v["n"] * tested:
-            raise SystemExit(f"Only some seeds of {v['variant']} have a test loss.")
-        costs = [number(v["parameters"], ",.0f"), number(v["flops"] and v["flops"] / 1e12, ".1f")]
-        row = [v["variant"], *costs, seeds(v), number(v["mean"]), interval(v["ci95"])]
-        rows.append(row + [number(v["test_loss"]["mean"])] * tested)
-    floors = table["variants"][0]["floors"]
-    for order in ("2", min(floors, key=floors.get)):
-        rows.append([f"{order}-gram counts", "", "", "", number(floors[order]), "", *[""] * tested])
-    return rows
-
-
-def questions(table: dict[str, Any]) -> Table:
-    """The report's own tests, so Holm's correction is over all pairs and not only these."""
-    pairs = {(pair["a"], pair["b"]): pair for pair in table["comparisons"]}
-    rows = [["Question", "A", "B", "A - B", "95% t-interval", "Holm p", "Lower"]]
-    for question, asked in QUESTIONS.items():
-        for a, b in asked:
-            pair = pairs[a, b]
-            lower = {a: "A", b: "B", None: "not separated" if pair["test"] else "not tested"}
-            figures = [number(pair["difference"], "+.3f"), interval(pair.get("ci95"))]
-            figures += [number(pair.get("p_holm"), ".2g"), lower[pair["lower"]]]
-            rows.append([question, a, b, *figures])
-    return rows
-
-
-def reference(table: dict[str, Any]) -> Table:
-    rows = [
-        [v["variant"], number(PUBLISHED[v["variant"]]), number(v["mean"])]
-        for v in table["variants"]
-    ]
-    floors = [[f"{n}-gram counts", "", number(table["variants"][0]["floors"][n])] for n in "23"]
-    return [["Model", "Published, with the future visible", "Causal"], *rows, *floors]
-
-
-def _spread(v: dict[str, Any]) -> str:
-    failed = f", {len(v['failed'])} failed" * bool(v["failed"])
-    return f"{number(v['mean'])} ({number(v['sd'])}){failed}"
-
-
-def settings() -> Table:
-    """A row for each size, length and corpus. The last column has only separated pairs."""
-    rows = [["Setting", "tis", "tim", "transformer", "Best counts", "Lower < higher"]]
-    for table in (*corpora("shapes"), *corpora("lengths"), *corpora("datasets")):
-        for group in dict.fromkeys(v["group"] for v in table["variants"]):
-            own = {v["variant"]: v for v in table["variants"] if v["group"] == group}
-            order: dict[str, list[str]] = {}
-            for pair in table["comparisons"]:
-                if pair["lower"] in own:
-                    (higher,) = {pair["a"], pair["b"]} - {pair["lower"]}
-                    order.setdefault(own[pair["lower"]]["model"], []).append(own[higher]["model"])
-            by_model = {v["model"]: v for v in own.values()}
-            row = [group or f"{table['corpus']}, {table['tokenizer']}"]
-            row += [_spread(by_model[model]) for model in rows[0][1:4]]
-            verdict = "; ".join(f"{low} < {', '.join(high)}" for low, high in order.items())
-            floor = number(min(by_model["tis"]["floors"].values()))
-            rows.append([*row, floor, verdict or "not separated"])
-    return rows
-
-
-def transfer() -> Table:
-    (table,) = (table for table in corpora("transfer") if table["corpus"] == "ptb")
-    found = {v["variant"]: v for v in table["variants"]}
-    ways = ("afresh", "fine-tuned", "LoRA")
-    rows = [[m, *(_spread(found[f"{m} {way}"]) for way in ways)] for m in ("tis", "transformer")]
-    return [["Model", *ways], *rows]
-
-
-def ablations(table: dict[str, Any]) -> Table:
-    """Each change less `tis`, with a star if the two are separated."""
-    variants = {v["variant"]: v for v in table["variants"]}
-    pairs = {pair["b"]: pair for pair in table["comparisons"] if pair["a"] == "tis"}
-    changes: dict[str, list[str]] = {}
-    for name, v in variants.items():
-        if v["group"]:
-            pair = pairs.get(name)
-            figure = f"{-pair['difference']:+.3f}{'*' * bool(pair['lower'])}" if pair else "n/a"
-            failed = f" ({len(v['failed'])} failed)" * bool(v["failed"])
-            changes.setdefault(v["group"], []).append(f"{name.partition('=')[2]}: {figure}{failed}")
-    header = ["Key", f"Change in loss from tis, whose loss is {_spread(variants['tis'])}"]
-    return [header, *([key, "; ".join(values)] for key, values in changes.items())]
-
-
-def tables() -> dict[str, Table]:
-    headline = study("headline")
-    return {
-        "headline": losses(headline),
-        "questions": questions(headline),
-        "reference": reference(study("reference")),
-        "one_recipe": losses(study("one_recipe")),
-        "baselines": losses(study("baselines")),
-        "ablations": ablations(study("ablations")),
-        "settings": settings(),
-        "transfer": transfer(),
-    }
 
 
 def filled(page: Path, found: dict[str, Table]) -> str:
@@ -155,10 +28,8 @@ def main() -> None:
     GENERATED.mkdir(exist_ok=True)
     for name, table in found.items():
         (GENERATED / f"{name}.tex").write_text(to_latex(table))
-    figures = draw_all(study("headline")["variants"])
-    figure = next(figure for name, _, figure in figures if name == "losses")
-    figure.set_size_inches(7, 2.4)  # The paper's width, so that its letters keep their size.
-    (ROOT / "docs" / "headline.png").write_bytes(save_figure(figure, GENERATED, "headline"))
+    for name, figure in figures().items():
+        (ROOT / "docs" / f"{name}.png").write_bytes(save_figure(figure, GENERATED, name))
 
 
 if __name__ == "__main__":

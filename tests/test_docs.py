@@ -42,6 +42,16 @@ def test_the_results_tables_are_generated_from_the_runs():
         assert page.read_text() == publish["filled"](page, tables), "run results/publish.py"
 
 
+def test_each_answer_quotes_a_figure_and_its_interval_from_a_table():
+    lines = (ROOT / "docs" / "results.md").read_text().splitlines()
+    tables = "\n".join(line for line in lines if line.startswith("|"))
+    prose = " ".join(line.strip() for line in lines if not line.startswith("|"))
+    quoted = re.findall(r"([+-]?[\d.]+) \((-?[\d.]+ to -?[\d.]+)\)", prose)
+    assert len(quoted) >= 6
+    for value, bounds in quoted:
+        assert re.search(rf"[ +]{re.escape(value)} \| {re.escape(bounds)} ", tables), value
+
+
 @pytest.mark.parametrize(
     "table", sorted(ROOT.glob("results/*/runs.jsonl")), ids=lambda p: p.parent.name
 )
