@@ -25,7 +25,7 @@ def get_config() -> dict[str, Any]:
     return {
         "variants": {name: own for task in TASKS for name, own in _variants(task).items()},
         "metric": "exact_match",
-        "search": (0.5, 1, 2),
+        "search": (0.5, 1, 2, 4),
         "seeds": (42, 123, 456),
         "cpu": {"variants": _variants(TASKS[0]), "settings": {"train.steps": 500}},
     }
