@@ -19,7 +19,7 @@ def get_config() -> dict[str, Any]:
             },
             "node": "node",
         },
-        "search": {"optimizer.weight_decay": (0.1, 0.5, 1.5, 4.5)},
+        "search": {"optimizer.weight_decay": (0.1, 0.5, 1.5, 4.5, 13.5)},
         "seeds": (42, 123, 456),
         "cpu": {"settings": {"model.width": 64, "train.steps": 250, "data.max_tokens": 16_000}},
     }
