@@ -15,10 +15,10 @@ from switches import sample
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tidxflow
-from tidxflow.config import build_optimizer
+from tidxflow.config import build_model, build_optimizer
 from tidxflow.config.catalog import MODELS
 from tidxflow.inference.loss import target_log_probs
-from tidxflow.models import Tensor
+from tidxflow.models import Tensor, declared
 from tidxflow.optimizers import Optimizer
 from tidxflow.optimizers.muon import scale_by_muon
 from tidxflow.training.mesh import make_mesh
@@ -304,6 +304,21 @@ def test_the_first_update_of_each_optimizer(name, corpus):
         np.testing.assert_allclose(u.mT @ direction @ vt.mT / 2, [np.eye(8)] * 2, atol=0.35)
     else:
         np.testing.assert_allclose(direction, np.sign(grads["w"]), atol=1e-2)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_decay_reaches_the_generators_of_matrices_only_if_asked(asked, corpus):
+    config = tiny("node", corpus, {"optimizer.decay_generators": True} if asked else {})
+    tensors = declared(build_model(config.model, 256))
+    optimizer = Optimizer(build_optimizer(config), tensors)
+    params = {name: np.ones(tensor.shape, np.float32) for name, tensor in tensors.items()}
+    no_grads = jax.tree.map(np.zeros_like, params)
+    new = jax.jit(optimizer.update)(params, optimizer.init(params), no_grads, 1, 0.5)[0]
+    generators = {name for name, x in params.items() if ".generator." in name and x.ndim == 3}
+    assert len(generators) >= 4
+    for name, tensor in tensors.items():
+        decays = tensor.role == "matrix" or (asked and name in generators)
+        np.testing.assert_allclose(new[name], 1 - 0.5 * 0.1 * decays, rtol=1e-6, err_msg=name)
 
 
 def test_the_chunked_loss_equals_the_plain_one():

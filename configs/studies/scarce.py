@@ -17,7 +17,8 @@ def get_config() -> dict[str, Any]:
                 "model.sharing": "none",
                 "match": {"to": "tim", "on": "parameters"},
             },
-            "node": "node",
+            # Nearly all of its parameters are generators, which decay does not otherwise reach.
+            "node": {"config": "node", "optimizer.decay_generators": True},
         },
         "search": {"optimizer.weight_decay": (0.1, 0.5, 1.5, 4.5, 13.5)},
         "seeds": (42, 123, 456),

@@ -91,6 +91,7 @@ def unused_keys(config: Config) -> dict[str, str]:
         | _unless(
             ("decay", o.schedule == "linear", "optimizer.schedule=linear"),
             ("factors_as_matrices", has_factors(m), "low-rank terms or LoRA"),
+            ("decay_generators", SOURCES.find(m.sharing).has_generators, "generated weights"),
         ),
         "data": _unused_data_keys(d),
         "train": _unless(

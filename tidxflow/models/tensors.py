@@ -34,7 +34,8 @@ class Tensor:
         init: Draws the first values, given a NumPy generator and a shape that may have extra
             leading axes.
         role: Sharing schemes, Muon and weight decay act on a "matrix". The others are "factor"
-            (of a low-rank term), "bias", "table" (a row per token) and "other".
+            (of a low-rank term), "generator" (of a matrix), "bias", "table" (a row per token)
+            and "other".
         axes: The mesh axes that may split the last dimensions.
         is_update: Whether it writes to the residual stream, and so starts smaller when deeper.
     """

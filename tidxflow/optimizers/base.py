@@ -47,6 +47,9 @@ class DecayingRule(UpdateRule):
         weight_decay: float = option(
             0.0, "Decoupled decay of block matrices; 0.1 where the optimiser has it.", least=0
         )
+        decay_generators: bool = option(
+            False, "Also decay the tensors that generate matrices from t, as in `node`."
+        )
 
     def decayed(self, rule: Transformation) -> Transformation:
         decay = self.config.weight_decay

@@ -12,7 +12,7 @@ from ..errors import UserError
 from ..kernels.backends import platform
 from ..models import Params, Tensor
 from ..parts import Choice
-from .base import Transformation, UpdateRule
+from .base import DecayingRule, Transformation, UpdateRule
 
 _SMALL = 2**16  # On a GPU, summing a tensor of this size takes no longer than the launch.
 
@@ -60,11 +60,14 @@ def _clip(most: float) -> Transformation:
 
 class Optimizer:
     def __init__(self, spec: OptimizerSpec, tensors: dict[str, Tensor]) -> None:
-        self.spec, with_factors = spec, isinstance(spec.rule, Choice)
-        with_factors = with_factors and spec.rule.options.factors_as_matrices  # type: ignore[union-attr]
-        roles = ("matrix", "factor") if with_factors else ("matrix",)
+        self.spec, options = spec, spec.rule.options if isinstance(spec.rule, Choice) else None
+        by_role = {"matrix": "matrices"}
+        if getattr(options, "factors_as_matrices", False):
+            by_role["factor"] = "matrices"
+        if getattr(options, "decay_generators", False):
+            by_role["generator"] = "generators"
         self.labels = {
-            name: "matrices" if tensor.role in roles else "rest"
+            name: by_role.get(tensor.role, "rest")
             for name, tensor in tensors.items()
             if not spec.adapters_only or ".adapters." in name
         }
@@ -75,6 +78,8 @@ class Optimizer:
             return optax.chain(clip, chosen(learning_rate=rate))
         rule = chosen.part(chosen.options)
         rules = {"matrices": rule.for_matrices(), "rest": rule.for_the_rest()}
+        if isinstance(rule, DecayingRule):
+            rules["generators"] = rule.decayed(rule.for_the_rest())
         used = {label: rules[label] for label in sorted(set(self.labels.values()))}
         return optax.chain(
             clip, optax.partition(used, self.labels), optax.scale_by_learning_rate(rate)

@@ -25,6 +25,7 @@ class WeightSource(nnx.Module, Part):
     is_constant: ClassVar[bool] = False  # The same at every t.
     ties_matrices: ClassVar[bool] = False  # All layers' gradients go to one copy of each.
     has_factors: ClassVar[bool] = False  # It declares tensors whose role is "factor".
+    has_generators: ClassVar[bool] = False  # The same for "generator".
     size_option: ClassVar[str] = ""  # The one that `convert --keep` chooses.
 
     def __init__(self, group: Group, config: PartConfig) -> None:

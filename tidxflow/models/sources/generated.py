@@ -32,7 +32,8 @@ def _generator(tensor: Tensor) -> Tensor:
     def init(rng: np.random.Generator, shape: Shape) -> np.ndarray:
         return tensor.init(rng, shape) / math.sqrt(EMBEDDING)
 
-    return dataclasses.replace(tensor.stacked(EMBEDDING), init=init, role="other")
+    role = "generator" if tensor.role == "matrix" else "other"
+    return dataclasses.replace(tensor.stacked(EMBEDDING), init=init, role=role)
 
 
 def _generate(e: jax.Array, generator: jax.Array) -> jax.Array:
@@ -45,6 +46,8 @@ def _generate(e: jax.Array, generator: jax.Array) -> jax.Array:
 @SOURCES.register
 class Generated(Precomputed):
     """Linear maps W(t) = G·e(t) + W₀ and b(t) = F·e(t), and generated norms."""
+
+    has_generators = True
 
     class Options(WeightSource.Options):
         time_features: str

@@ -10,6 +10,8 @@ from .none import Independent
 class GeneratedPerLayer(Independent):
     """A separate generator for each layer."""
 
+    has_generators = True
+
     class Options(Generated.Options, Independent.Options):
         pass
 
