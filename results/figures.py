@@ -1,11 +1,18 @@
 """The figures of the README, the docs and the paper, from the studies' rows."""
 
-from matplotlib.figure import Figure
+from typing import Any
 
-from results.tables import study
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from results.tables import TRAINED_LENGTH, by_length, corpora, study, task_and_model
+from tidxflow.pages import label_lines, line_style, panels
 from tidxflow.studies.figures import draw_all
 
 WIDTH = 7  # The paper's, in inches, so that letters keep their size.
+_MARKERS = {"o": "●", "s": "■", "D": "◆", "^": "▲", "v": "▼"}
 
 
 def headline() -> Figure:
@@ -15,5 +22,48 @@ def headline() -> Figure:
     return figure
 
 
+def _line(panel: Axes, index: int, xs: Any, points: list[dict[str, Any]]) -> Line2D:
+    """Means with their intervals, a little to one side so that no bar hides another."""
+    means = [point["mean"] for point in points]
+    errors = [point["ci95"][1] - point["mean"] for point in points]
+    beside = np.array(xs) * 1.025 ** (index - 1.5)
+    style = line_style(index) | {"markersize": 4, "linewidth": 1.2, "elinewidth": 0.6}
+    return panel.errorbar(beside, means, errors, **style).lines[0]
+
+
+def _label(panel: Axes, lines: list[Line2D], names: list[str]) -> None:
+    """With each line's marker, for lines that end at one point."""
+    marked = [
+        f"{_MARKERS[str(line.get_marker())]} {name}"
+        for line, name in zip(lines, names, strict=True)
+    ]
+    label_lines(panel, lines, marked)
+
+
+def _log_ticks(panel: Axes, ticks: list[Any]) -> None:
+    panel.set_xscale("log")
+    panel.set_xticks(ticks, map(str, ticks))
+    panel.set_xticks([], minor=True)
+
+
+def reasoning() -> Figure:
+    tasks = corpora("reasoning")
+    figure, axes = panels(len(tasks), size=(WIDTH / len(tasks), 2.4))
+    for panel, table in zip(axes, tasks, strict=True):
+        scores = by_length(table)
+        lines = [
+            _line(panel, i, list(scores), [e["variants"][i] for e in scores.values()])
+            for i in range(len(table["variants"]))
+        ]
+        _log_ticks(panel, list(scores))
+        panel.set_ylim(-0.04, 1.04)
+        panel.set_title(table["corpus"], fontsize=10)
+        panel.tick_params(labelleft=panel is axes[0])
+    axes[0].set_ylabel("exact match, test split")
+    axes[1].set_xlabel(f"length (trained on up to {TRAINED_LENGTH})")
+    _label(panel, lines, [task_and_model(v["variant"])[1] for v in table["variants"]])
+    return figure
+
+
 def figures() -> dict[str, Figure]:
-    return {"headline": headline()}
+    return {"headline": headline(), "reasoning": reasoning()}

@@ -19,6 +19,7 @@ QUESTIONS = {
     "Equal compute": [("tim", "tim, unshared, equal compute")],
     "Both equal": [("tis", "transformer, both equal"), ("looped", "transformer, both equal")],
 }
+TRAINED_LENGTH = 8  # In the reasoning study.
 # The validation losses that zaphrode/qkvflow reports.
 PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
 
@@ -48,17 +49,27 @@ def losses(table: dict[str, Any]) -> Table:
     return rows
 
 
+def _difference(pair: dict[str, Any]) -> list[str]:
+    difference = [number(pair["difference"], "+.3f"), interval(pair.get("ci95"))]
+    return [*difference, number(pair.get("p_holm"), ".2g")]
+
+
+def _verdict(pair: dict[str, Any]) -> str:
+    undecided = "not separated" if pair["test"] else pair["note"]
+    return {pair["a"]: "A", pair["b"]: "B", None: undecided}[pair["lower"]]
+
+
+def _pairs(table: dict[str, Any]) -> dict[tuple[str, str], dict[str, Any]]:
+    return {(pair["a"], pair["b"]): pair for pair in table["comparisons"]}
+
+
 def questions(table: dict[str, Any]) -> Table:
     """The report's own tests, so Holm's correction is over all pairs and not only these."""
-    pairs = {(pair["a"], pair["b"]): pair for pair in table["comparisons"]}
+    pairs = _pairs(table)
     rows = [["Question", "A", "B", "A - B", "95% t-interval", "Holm p", "Lower"]]
     for question, asked in QUESTIONS.items():
         for a, b in asked:
-            pair = pairs[a, b]
-            lower = {a: "A", b: "B", None: "not separated" if pair["test"] else "not tested"}
-            figures = [number(pair["difference"], "+.3f"), interval(pair.get("ci95"))]
-            figures += [number(pair.get("p_holm"), ".2g"), lower[pair["lower"]]]
-            rows.append([question, a, b, *figures])
+            rows.append([question, a, b, *_difference(pairs[a, b]), _verdict(pairs[a, b])])
     return rows
 
 
@@ -119,11 +130,52 @@ def ablations(table: dict[str, Any]) -> Table:
     return [header, *([key, "; ".join(values)] for key, values in changes.items())]
 
 
+def by_length(table: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """A task's scores on the test split. Its recipe was chosen on long validation examples."""
+    tested = (e for e in table["evaluations"] if e["split"] == "test")
+    return {int(e["name"].split()[1]) if e["name"] else TRAINED_LENGTH: e for e in tested}
+
+
+def task_and_model(variant: str) -> list[str]:
+    return variant.split(": ")
+
+
+def reasoning(tasks: list[dict[str, Any]]) -> Table:
+    rows = [["Task", "Model", "Parameters", *(f"Length {n}" for n in by_length(tasks[0]))]]
+    for table in tasks:
+        for i, v in enumerate(table["variants"]):
+            scores = [e["variants"][i] for e in by_length(table).values()]
+            if any((own["variant"], own["n"]) != (v["variant"], v["n"]) for own in scores):
+                raise SystemExit(f"Only some seeds of {v['variant']} have every test score.")
+            cells = [_spread(own | {"failed": v["failed"]}) for own in scores]
+            rows.append([*task_and_model(v["variant"]), number(v["parameters"], ",.0f"), *cells])
+    return rows
+
+
+def _starred(pair: dict[str, Any]) -> str:
+    """A - B and its interval, with a star if the two are separated."""
+    difference, bounds, _ = _difference(pair)
+    return f"{difference} ({bounds}){'*' * bool(pair['lower'])}"
+
+
+def reasoning_questions(tasks: list[dict[str, Any]]) -> Table:
+    """`looped` less each other model, at each length beyond those of training."""
+    lengths = [n for n in by_length(tasks[0]) if n > TRAINED_LENGTH]
+    rows = [["Task", "Lead of looped over", *(f"Length {n}" for n in lengths)]]
+    for table in tasks:
+        looped, *others = (v["variant"] for v in table["variants"])
+        found = [_pairs(by_length(table)[n]) for n in lengths]
+        rows += [[*task_and_model(b), *(_starred(at[looped, b]) for at in found)] for b in others]
+    return rows
+
+
 def tables() -> dict[str, Table]:
-    headline = study("headline")
+    headline, tasks = study("headline"), corpora("reasoning")
     return {
         "headline": losses(headline),
         "questions": questions(headline),
+        "reasoning": reasoning(tasks),
+        "reasoning_questions": reasoning_questions(tasks),
         "reference": reference(study("reference")),
         "one_recipe": losses(study("one_recipe")),
         "baselines": losses(study("baselines")),

@@ -49,7 +49,7 @@ def test_each_answer_quotes_a_figure_and_its_interval_from_a_table():
     quoted = re.findall(r"([+-]?[\d.]+) \((-?[\d.]+ to -?[\d.]+)\)", prose)
     assert len(quoted) >= 6
     for value, bounds in quoted:
-        assert re.search(rf"[ +]{re.escape(value)} \| {re.escape(bounds)} ", tables), value
+        assert re.search(rf"[ +]{re.escape(value)} (\| |\(){re.escape(bounds)}[ )]", tables), value
 
 
 @pytest.mark.parametrize(

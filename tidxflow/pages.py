@@ -73,6 +73,10 @@ def panels(
     return figure, axes
 
 
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": "osD^vPX*"[index % 8]}
+
+
 def label_lines(panel: Axes, lines: Sequence[Any], names: Sequence[str]) -> None:
     """Names each line in the right margin, with a leader to its end. Set the scales first."""
     ends = np.array([line.get_xydata()[-1] for line in lines])

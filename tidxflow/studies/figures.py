@@ -9,16 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from ..aliases import JsonObject
-from ..pages import COLOURS, label_lines, literal, panels
+from ..pages import label_lines, line_style, literal, panels
 from .statistics import on_one_machine
 
 Variants = list[JsonObject]
 _OVERVIEW = ["parameters", "flops"]
 _LOSS = "validation loss (nats per token)"
-
-
-def _style(index: int) -> JsonObject:
-    return {"color": COLOURS[index % len(COLOURS)], "marker": "osD^vPX*"[index % 8]}
 
 
 def _error(v: JsonObject) -> float:
@@ -56,7 +52,7 @@ def _floors(panel: Axes, floors: dict[str, float]) -> None:
 def _losses(panel: Axes, variants: Variants) -> None:
     for i, v in enumerate(variants):
         panel.plot(list(v["losses"].values()), [i] * v["n"], "|", color="grey")
-        panel.errorbar(v["mean"], i, xerr=_error(v), **_style(i))
+        panel.errorbar(v["mean"], i, xerr=_error(v), **line_style(i))
     if variants[0]["floors"] and all(v["floors"] == variants[0]["floors"] for v in variants):
         _floors(panel, variants[0]["floors"])
     _name_rows(panel, _names(variants))
@@ -68,9 +64,14 @@ def _curves(label: str, per_step: Callable[[JsonObject], float]) -> Callable[[An
         for i, v in enumerate(variants):
             steps, means = (np.array([p[key] for p in v["curve"]]) for key in ("step", "mean"))
             x, errors = steps * per_step(v), np.array([_error(point) for point in v["curve"]])
-            panel.plot(x, means, markersize=3, **_style(i))
+            panel.plot(x, means, markersize=3, **line_style(i))
             panel.fill_between(
-                x, means - errors, means + errors, color=_style(i)["color"], alpha=0.15, linewidth=0
+                x,
+                means - errors,
+                means + errors,
+                color=line_style(i)["color"],
+                alpha=0.15,
+                linewidth=0,
             )
         panel.set(xlabel=label, ylabel="loss on a subset (nats per token)")
         label_lines(panel, panel.lines, _names(variants))
@@ -82,7 +83,7 @@ def _steps_to_loss(panel: Axes, variants: Variants) -> None:
     target = max(min(point["mean"] for point in v["curve"]) for v in variants)
     for i, v in enumerate(variants):
         reached = next(point["step"] for point in v["curve"] if point["mean"] <= target)
-        panel.barh(i, reached, color=_style(i)["color"])
+        panel.barh(i, reached, color=line_style(i)["color"])
     _name_rows(panel, _names(variants))
     panel.set_xlabel(f"first evaluation step with mean loss ≤ {target:.3f}")
 
@@ -90,7 +91,7 @@ def _steps_to_loss(panel: Axes, variants: Variants) -> None:
 def _against(key: str, label: str) -> Callable[[Any, Variants], None]:
     def draw(panel: Axes, variants: Variants) -> None:
         bars = [
-            panel.errorbar(v[key], v["mean"], _error(v), markersize=5, **_style(i))
+            panel.errorbar(v[key], v["mean"], _error(v), markersize=5, **line_style(i))
             for i, v in enumerate(variants)
         ]
         panel.set(xlabel=label, ylabel=_LOSS, xscale="log")
@@ -176,7 +177,7 @@ def draw_law(fit: JsonObject) -> Figure:
     figure, (panel,) = panels(1, size=(7.5, _height(len(points))))
     for i, point in enumerate(points):
         panel.plot(point["predicted"]["ci95"], (i, i), color="0.75", linewidth=4)
-        panel.plot(point["mean"], i, **_style(point["held_out"]), markersize=5)
+        panel.plot(point["mean"], i, **line_style(point["held_out"]), markersize=5)
     _name_rows(panel, [p["variant"] + " (held out)" * p["held_out"] for p in points])
     panel.set_xlabel(_LOSS)
     return figure
@@ -193,7 +194,7 @@ def draw_evaluations(evaluations: list[JsonObject]) -> Figure:
     for i, values in enumerate(found.values()):
         xs, means, errors = np.array(values).T
         beside = xs + 0.2 * (i / len(found) - 0.5)  # So that no bar hides another.
-        lines.append(panel.errorbar(beside, means, errors, markersize=4, **_style(i)).lines[0])
+        lines.append(panel.errorbar(beside, means, errors, markersize=4, **line_style(i)).lines[0])
     panel.set_xticks(range(len(own)), [literal(e["name"] or "as trained") for e in own], fontsize=8)
     panel.set(ylabel=f"{own[0]['split']} {own[0]['metric']}", xlim=(-0.3, len(own) - 0.7))
     label_lines(panel, lines, list(found))
