@@ -20,7 +20,7 @@ def get_config() -> dict[str, Any]:
             # Nearly all of its parameters are generators, which decay does not otherwise reach.
             "node": {"config": "node", "optimizer.decay_generators": True},
         },
-        "search": {"optimizer.weight_decay": (0.1, 0.5, 1.5, 4.5, 13.5)},
+        "search": {"optimizer.weight_decay": (0.1, 0.5, 1.5, 2.6, 4.5, 13.5)},
         "seeds": (42, 123, 456),
         "cpu": {"settings": {"model.width": 64, "train.steps": 250, "data.max_tokens": 16_000}},
     }
