@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from tidxflow.studies.rows import RUNS_FILE, read_runs
+from tidxflow.studies.rows import RUNS_FILE, SEARCH_FILE, read_runs
 from tidxflow.studies.statistics import analyse
 from tidxflow.studies.tables import Table, interval, number, seeds
 
-# Each question of the headline study, and the pairs A - B that answer it.
+# Each question of a study, and the pairs A - B that answer it.
+Questions = dict[str, list[tuple[str, str]]]
 QUESTIONS = {
     "Time index": [("tim", "tim, time constant")],
     "SSM": [("tis", "tim")],
@@ -18,6 +19,11 @@ QUESTIONS = {
     ],
     "Equal compute": [("tim", "tim, unshared, equal compute")],
     "Both equal": [("tis", "transformer, both equal"), ("looped", "transformer, both equal")],
+}
+SCARCE_QUESTIONS = {
+    "Equal shape": [("tim", "tim, unshared")],
+    "Equal parameters": [("tim", "tim, unshared, equal parameters")],
+    "Generated weights": [("tim", "node"), ("tis", "node")],
 }
 TRAINED_LENGTH = 8  # In the reasoning study.
 # The validation losses that zaphrode/qkvflow reports.
@@ -63,11 +69,11 @@ def _pairs(table: dict[str, Any]) -> dict[tuple[str, str], dict[str, Any]]:
     return {(pair["a"], pair["b"]): pair for pair in table["comparisons"]}
 
 
-def questions(table: dict[str, Any]) -> Table:
+def questions(table: dict[str, Any], all_asked: Questions) -> Table:
     """The report's own tests, so Holm's correction is over all pairs and not only these."""
     pairs = _pairs(table)
     rows = [["Question", "A", "B", "A - B", "95% t-interval", "Holm p", "Lower"]]
-    for question, asked in QUESTIONS.items():
+    for question, asked in all_asked.items():
         for a, b in asked:
             rows.append([question, a, b, *_difference(pairs[a, b]), _verdict(pairs[a, b])])
     return rows
@@ -169,13 +175,27 @@ def reasoning_questions(tasks: list[dict[str, Any]]) -> Table:
     return rows
 
 
+def decays(table: dict[str, Any]) -> Table:
+    """The validation loss of each trial of the scarce study."""
+    found = {
+        (row["variant"], row["search_values"]["optimizer.weight_decay"]): row["loss"]
+        for row in read_runs(Path(__file__).parent / "scarce" / SEARCH_FILE)
+    }
+    grid, names = sorted({decay for _, decay in found}), [v["variant"] for v in table["variants"]]
+    rows = [[name, *(number(found[name, decay]) for decay in grid)] for name in names]
+    return [["Weight decay", *map(str, grid)], *rows]
+
+
 def tables() -> dict[str, Table]:
-    headline, tasks = study("headline"), corpora("reasoning")
+    headline, tasks, scarce = study("headline"), corpora("reasoning"), study("scarce")
     return {
         "headline": losses(headline),
-        "questions": questions(headline),
+        "questions": questions(headline, QUESTIONS),
         "reasoning": reasoning(tasks),
         "reasoning_questions": reasoning_questions(tasks),
+        "decays": decays(scarce),
+        "scarce": losses(scarce),
+        "scarce_questions": questions(scarce, SCARCE_QUESTIONS),
         "reference": reference(study("reference")),
         "one_recipe": losses(study("one_recipe")),
         "baselines": losses(study("baselines")),
