@@ -22,13 +22,15 @@ def headline() -> Figure:
     return figure
 
 
+def _bars(panel: Axes, xs: Any, points: list[dict[str, Any]], **style: Any) -> Line2D:
+    means, errors = [p["mean"] for p in points], [p["ci95"][1] - p["mean"] for p in points]
+    return panel.errorbar(xs, means, errors, elinewidth=0.6, **style).lines[0]
+
+
 def _line(panel: Axes, index: int, xs: Any, points: list[dict[str, Any]]) -> Line2D:
-    """Means with their intervals, a little to one side so that no bar hides another."""
-    means = [point["mean"] for point in points]
-    errors = [point["ci95"][1] - point["mean"] for point in points]
+    """A little to one side, so that no bar hides another."""
     beside = np.array(xs) * 1.025 ** (index - 1.5)
-    style = line_style(index) | {"markersize": 4, "linewidth": 1.2, "elinewidth": 0.6}
-    return panel.errorbar(beside, means, errors, **style).lines[0]
+    return _bars(panel, beside, points, **line_style(index), markersize=4, linewidth=1.2)
 
 
 def _label(panel: Axes, lines: list[Line2D], names: list[str]) -> None:
@@ -65,5 +67,26 @@ def reasoning() -> Figure:
     return figure
 
 
+def scaling() -> Figure:
+    """Each layout's losses by width, over the law's prediction intervals."""
+    table = study("scaling")
+    predicted = {point["variant"]: point for point in table["fit"]["points"]}
+    layouts: dict[str, dict[int, dict[str, Any]]] = {}
+    for v in table["variants"]:
+        layout, width = v["variant"].split(", width ")
+        layouts.setdefault(layout, {})[int(width)] = v
+    figure, (panel,) = panels(1, size=(WIDTH / 2 - 0.125, 2.6))  # One column.
+    lines = []
+    for i, by_width in enumerate(layouts.values()):
+        widths, own = list(by_width), list(by_width.values())
+        bounds = np.array([predicted[v["variant"]]["predicted"]["ci95"] for v in own])
+        panel.fill_between(widths, *bounds.T, color="0.82", linewidth=0)
+        lines.append(_bars(panel, widths, own, **line_style(i), markersize=3, linestyle="none"))
+    _log_ticks(panel, widths)
+    panel.set(xlabel=f"width ({widths[-1]} is held out)", ylabel="validation loss (nats per byte)")
+    _label(panel, lines, list(layouts))
+    return figure
+
+
 def figures() -> dict[str, Figure]:
-    return {"headline": headline(), "reasoning": reasoning()}
+    return {"headline": headline(), "reasoning": reasoning(), "scaling": scaling()}

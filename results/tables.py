@@ -186,8 +186,34 @@ def decays(table: dict[str, Any]) -> Table:
     return [["Weight decay", *map(str, grid)], *rows]
 
 
+def _estimate(found: dict[str, Any]) -> list[str]:
+    return [number(found["value"]), interval(found["ci95"])]
+
+
+def law(fit: dict[str, Any]) -> Table:
+    found = fit["constants"] | {
+        f"Copies that {w['loops']} loops are worth": w for w in fit["worth"]
+    }
+    rows = [[name, *_estimate(own)] for name, own in found.items()]
+    return [["Quantity", "Estimate", "95% bootstrap interval"], *rows]
+
+
+def held_out(table: dict[str, Any]) -> Table:
+    variants = {v["variant"]: v for v in table["variants"]}
+    rows = [
+        ["Held out", "Predicted", "95% prediction interval", "Validation", "95% t-interval", "Test"]
+    ]
+    for point in table["fit"]["points"]:
+        if point["held_out"]:
+            v = variants[point["variant"]]
+            measured = [number(v["mean"]), interval(v["ci95"]), number(v["test_loss"]["mean"])]
+            rows.append([v["variant"], *_estimate(point["predicted"]), *measured])
+    return rows
+
+
 def tables() -> dict[str, Table]:
-    headline, tasks, scarce = study("headline"), corpora("reasoning"), study("scarce")
+    headline, scarce, scaling = map(study, ("headline", "scarce", "scaling"))
+    tasks = corpora("reasoning")
     return {
         "headline": losses(headline),
         "questions": questions(headline, QUESTIONS),
@@ -196,6 +222,8 @@ def tables() -> dict[str, Table]:
         "decays": decays(scarce),
         "scarce": losses(scarce),
         "scarce_questions": questions(scarce, SCARCE_QUESTIONS),
+        "law": law(scaling["fit"]),
+        "held_out": held_out(scaling),
         "reference": reference(study("reference")),
         "one_recipe": losses(study("one_recipe")),
         "baselines": losses(study("baselines")),
