@@ -17,7 +17,8 @@ _OVERVIEW = ["parameters", "flops"]
 _LOSS = "validation loss (nats per token)"
 
 
-def _error(v: JsonObject) -> float:
+def error_bar(v: JsonObject) -> float:
+    """Half the width of a mean's interval."""
     return v["ci95"][1] - v["mean"] if v["ci95"] else 0.0
 
 
@@ -52,7 +53,7 @@ def _floors(panel: Axes, floors: dict[str, float]) -> None:
 def _losses(panel: Axes, variants: Variants) -> None:
     for i, v in enumerate(variants):
         panel.plot(list(v["losses"].values()), [i] * v["n"], "|", color="grey")
-        panel.errorbar(v["mean"], i, xerr=_error(v), **line_style(i))
+        panel.errorbar(v["mean"], i, xerr=error_bar(v), **line_style(i))
     if variants[0]["floors"] and all(v["floors"] == variants[0]["floors"] for v in variants):
         _floors(panel, variants[0]["floors"])
     _name_rows(panel, _names(variants))
@@ -63,7 +64,7 @@ def _curves(label: str, per_step: Callable[[JsonObject], float]) -> Callable[[An
     def draw(panel: Axes, variants: Variants) -> None:
         for i, v in enumerate(variants):
             steps, means = (np.array([p[key] for p in v["curve"]]) for key in ("step", "mean"))
-            x, errors = steps * per_step(v), np.array([_error(point) for point in v["curve"]])
+            x, errors = steps * per_step(v), np.array([error_bar(point) for point in v["curve"]])
             panel.plot(x, means, markersize=3, **line_style(i))
             panel.fill_between(
                 x,
@@ -91,7 +92,7 @@ def _steps_to_loss(panel: Axes, variants: Variants) -> None:
 def _against(key: str, label: str) -> Callable[[Any, Variants], None]:
     def draw(panel: Axes, variants: Variants) -> None:
         bars = [
-            panel.errorbar(v[key], v["mean"], _error(v), markersize=5, **line_style(i))
+            panel.errorbar(v[key], v["mean"], error_bar(v), markersize=5, **line_style(i))
             for i, v in enumerate(variants)
         ]
         panel.set(xlabel=label, ylabel=_LOSS, xscale="log")
@@ -188,7 +189,7 @@ def draw_evaluations(evaluations: list[JsonObject]) -> Figure:
     own = [e for e in evaluations if e["split"] == evaluations[-1]["split"]]
     found: dict[str, list[tuple[int, float, float]]] = {}
     for x, v in ((x, v) for x, e in enumerate(own) for v in e["variants"]):
-        found.setdefault(v["variant"], []).append((x, v["mean"], _error(v)))
+        found.setdefault(v["variant"], []).append((x, v["mean"], error_bar(v)))
     figure, (panel,) = panels(1, size=(7.5, _height(len(found))))
     lines = []
     for i, values in enumerate(found.values()):

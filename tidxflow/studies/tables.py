@@ -185,14 +185,18 @@ def evaluation_comparisons(table: JsonObject) -> Section:
     return Section("Comparisons in each evaluation", text, rows and [header, *rows])
 
 
+def estimates(fit: JsonObject) -> dict[str, JsonObject]:
+    """A law's constants and the worth of its loops, by name."""
+    return fit.get("constants", {}) | {
+        f"copies that {own['loops']} loops are worth": own for own in fit.get("worth", ())
+    }
+
+
 def scaling_law(table: JsonObject) -> Section:
     found = table["fit"] or {}
-    estimates = found.get("constants", {}) | {
-        f"copies that {own['loops']} loops are worth": own for own in found.get("worth", ())
-    }
     rows = [
         [name, number(own["value"], ".3g"), "{:.3g} to {:.3g}".format(*own["ci95"])]
-        for name, own in estimates.items()
+        for name, own in estimates(found).items()
     ]
     text = "Loss = E + A (N_once + r^phi N_looped)^-alpha + B D^-beta, for r loops and D tokens. "
     text += "N counts the blocks' parameters. What the variants do not vary is left out."
