@@ -7,11 +7,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from results.tables import TRAINED_LENGTH, by_length, corpora, study, task_and_model
+from results.tables import (
+    TRAINED_LENGTH,
+    by_length,
+    by_loops,
+    corpora,
+    scores_of,
+    study,
+    task_and_model,
+)
 from tidxflow.pages import label_lines, line_style, panels
-from tidxflow.studies.figures import draw_all
+from tidxflow.studies.figures import draw_all, error_bar
 
 WIDTH = 7  # The paper's, in inches, so that letters keep their size.
+COLUMN = (WIDTH / 2 - 0.125, 2.6)
+_LOSS = "validation loss (nats per byte)"
 _MARKERS = {"o": "●", "s": "■", "D": "◆", "^": "▲", "v": "▼"}
 
 
@@ -19,11 +29,12 @@ def headline() -> Figure:
     drawn = draw_all(study("headline")["variants"])
     figure = next(figure for name, _, figure in drawn if name == "losses")
     figure.set_size_inches(WIDTH, 2.4)
+    figure.axes[0].set_xlabel(_LOSS)
     return figure
 
 
 def _bars(panel: Axes, xs: Any, points: list[dict[str, Any]], **style: Any) -> Line2D:
-    means, errors = [p["mean"] for p in points], [p["ci95"][1] - p["mean"] for p in points]
+    means, errors = [p["mean"] for p in points], list(map(error_bar, points))
     return panel.errorbar(xs, means, errors, elinewidth=0.6, **style).lines[0]
 
 
@@ -67,6 +78,24 @@ def reasoning() -> Figure:
     return figure
 
 
+def elastic() -> Figure:
+    """The models that were scored at many loops, and a line through those trained for each."""
+    found = by_loops(study("elastic"))
+    shown = {
+        name: scores_of(name, found)
+        for name in ("elastic", "elastic, time constant", "trained at 4")
+    }
+    shown["trained at each"] = {
+        n: own[n] for n in found if (own := scores_of(f"trained at {n}", found))
+    }
+    figure, (panel,) = panels(1, size=COLUMN)
+    lines = [_line(panel, i, list(own), list(own.values())) for i, own in enumerate(shown.values())]
+    _log_ticks(panel, list(found))
+    panel.set(xlabel="loops at test time", ylabel=_LOSS)
+    _label(panel, lines, [name.removeprefix("elastic, ") for name in shown])
+    return figure
+
+
 def scaling() -> Figure:
     """Each layout's losses by width, over the law's prediction intervals."""
     table = study("scaling")
@@ -75,7 +104,7 @@ def scaling() -> Figure:
     for v in table["variants"]:
         layout, width = v["variant"].split(", width ")
         layouts.setdefault(layout, {})[int(width)] = v
-    figure, (panel,) = panels(1, size=(WIDTH / 2 - 0.125, 2.6))  # One column.
+    figure, (panel,) = panels(1, size=COLUMN)
     lines = []
     for i, by_width in enumerate(layouts.values()):
         widths, own = list(by_width), list(by_width.values())
@@ -83,10 +112,10 @@ def scaling() -> Figure:
         panel.fill_between(widths, *bounds.T, color="0.82", linewidth=0)
         lines.append(_bars(panel, widths, own, **line_style(i), markersize=3, linestyle="none"))
     _log_ticks(panel, widths)
-    panel.set(xlabel=f"width ({widths[-1]} is held out)", ylabel="validation loss (nats per byte)")
+    panel.set(xlabel=f"width ({widths[-1]} is held out)", ylabel=_LOSS)
     _label(panel, lines, list(layouts))
     return figure
 
 
 def figures() -> dict[str, Figure]:
-    return {"headline": headline(), "reasoning": reasoning(), "scaling": scaling()}
+    return {draw.__name__: draw() for draw in (headline, reasoning, elastic, scaling)}

@@ -1,11 +1,12 @@
 """The tables that the README, the docs and the paper quote, from the studies' rows."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tidxflow.studies.rows import RUNS_FILE, SEARCH_FILE, read_runs
 from tidxflow.studies.statistics import analyse
-from tidxflow.studies.tables import Table, interval, number, seeds
+from tidxflow.studies.tables import Table, estimates, interval, number, seeds
 
 # Each question of a study, and the pairs A - B that answer it.
 Questions = dict[str, list[tuple[str, str]]]
@@ -30,6 +31,7 @@ TRAINED_LENGTH = 8  # In the reasoning study.
 PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
 
 
+@cache
 def corpora(name: str) -> list[dict[str, Any]]:
     return analyse(read_runs(Path(__file__).parent / name / RUNS_FILE))
 
@@ -175,6 +177,41 @@ def reasoning_questions(tasks: list[dict[str, Any]]) -> Table:
     return rows
 
 
+def by_loops(table: dict[str, Any], split: str = "validation") -> dict[int, dict[str, Any]]:
+    own = (e for e in table["evaluations"] if e["split"] == split)
+    return dict(sorted((int(e["name"].split()[0]), e) for e in own))
+
+
+def scores_of(variant: str, found: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    return {n: v for n, e in found.items() for v in e["variants"] if v["variant"] == variant}
+
+
+def elastic(table: dict[str, Any]) -> Table:
+    """Each model's validation and test loss, at each number of loops that it was scored at."""
+    counts = by_loops(table)
+    rows = [["Model", "TFLOP", *(f"{n} loops" for n in counts)]]
+    for v in table["variants"]:
+        splits = [scores_of(v["variant"], by_loops(table, s)) for s in ("validation", "test")]
+        cells = {n: [split[n] for split in splits] for n in splits[0]}
+        if v["failed"] or any(own["n"] != v["n"] for cell in cells.values() for own in cell):
+            raise SystemExit(f"Only some seeds of {v['variant']} have every score.")
+        means = [" / ".join(number(own["mean"]) for own in cells.get(n, ())) for n in counts]
+        rows.append([v["variant"], number(v["flops"] / 1e12, ".1f"), *means])
+    return rows
+
+
+def elastic_questions(table: dict[str, Any]) -> Table:
+    """`elastic` less each other model, at each number of loops."""
+    found = by_loops(table)
+    rows = [["Loss of elastic less that of", *(f"{n} loops" for n in found)]]
+    for other in ("trained at each", "trained at 4", "elastic, time constant"):
+        pairs = (
+            _pairs(e).get(("elastic", other.replace("each", str(n)))) for n, e in found.items()
+        )
+        rows.append([other, *(_starred(pair) if pair else "" for pair in pairs)])
+    return rows
+
+
 def decays(table: dict[str, Any]) -> Table:
     """The validation loss of each trial of the scarce study."""
     found = {
@@ -191,10 +228,7 @@ def _estimate(found: dict[str, Any]) -> list[str]:
 
 
 def law(fit: dict[str, Any]) -> Table:
-    found = fit["constants"] | {
-        f"Copies that {w['loops']} loops are worth": w for w in fit["worth"]
-    }
-    rows = [[name, *_estimate(own)] for name, own in found.items()]
+    rows = [[name, *_estimate(own)] for name, own in estimates(fit).items()]
     return [["Quantity", "Estimate", "95% bootstrap interval"], *rows]
 
 
@@ -219,6 +253,8 @@ def tables() -> dict[str, Table]:
         "questions": questions(headline, QUESTIONS),
         "reasoning": reasoning(tasks),
         "reasoning_questions": reasoning_questions(tasks),
+        "elastic": elastic(study("elastic")),
+        "elastic_questions": elastic_questions(study("elastic")),
         "decays": decays(scarce),
         "scarce": losses(scarce),
         "scarce_questions": questions(scarce, SCARCE_QUESTIONS),
