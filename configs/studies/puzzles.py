@@ -33,7 +33,6 @@ def get_config() -> dict[str, Any]:
         },
         "metric": "exact_match",
         "search": (0.5, 1, 2),
-        "search_settings": {"train.steps": 800},
         "seeds": (42, 123, 456),
-        "cpu": {"settings": {"train.steps": 500}, "search_settings": {"train.steps": 200}},
+        "cpu": {"settings": {"train.steps": 500}},
     }
