@@ -22,6 +22,9 @@ Pair = tuple[list[int], list[int]]  # A context, and its continuation.
 _LONGEST_CONTINUATION = 64  # A longer one is faster in one pass with its context.
 _CHUNK = 8  # Tokens of each row's continuation in one pass.
 _MAX_ROWS = 16
+_SHORTEST_CACHE = 128  # Each pass copies the cache, so it is kept shorter than in generation.
+# A batch's contexts have similar lengths, so reading many at once wastes little on padding.
+_MIN_TOKENS_PER_PASS = 512
 _CACHED_TOKENS = 8192  # In a batch's cache, which is held twice.
 _TARGETS_PER_CALL = 128
 
@@ -51,7 +54,7 @@ class ChoiceScorer:
 
     def __init__(self, model: LanguageModel, length: int) -> None:
         self._length = length
-        self._prefill = Prefill(model, length)
+        self._prefill = Prefill(model, length, min_tokens_per_pass=_MIN_TOKENS_PER_PASS)
         self._programs = once_per_architecture(_jitted_programs, model)
 
     def accepts(self, pair: Pair) -> bool:
@@ -66,14 +69,16 @@ class ChoiceScorer:
         choices: dict[Ids, list[Ids]] = {}
         for context, continuation in pairs:
             choices.setdefault(tuple(context), []).append(tuple(continuation))
-        by_capacity: dict[int, list[Ids]] = {}
+        # Questions with one-token choices need only one short pass, so they are batched apart.
+        by_shape: dict[tuple[int, bool], list[Ids]] = {}
         for ids in sorted(choices, key=len, reverse=True):
-            capacity = self._prefill.capacity(len(ids) + max(map(len, choices[ids])))
-            by_capacity.setdefault(capacity, []).append(ids)
+            longest = max(map(len, choices[ids]))
+            capacity = self._prefill.capacity(len(ids) + longest, _SHORTEST_CACHE)
+            by_shape.setdefault((capacity, longest == 1), []).append(ids)
 
         batches = [
             (capacity, batch)
-            for capacity, contexts in by_capacity.items()
+            for (capacity, _), contexts in by_shape.items()
             for batch in equal_batches(contexts, min(_CACHED_TOKENS // capacity or 1, _MAX_ROWS))
         ]
         scores: dict[tuple[Ids, Ids], Scores] = {}
@@ -112,7 +117,8 @@ class ChoiceScorer:
         """The features of each row's tokens, which follow its `starts` tokens in `cache`."""
         batch = power_of_two(len(rows))
         longest = max(map(len, rows))
-        tokens = np.zeros((batch, longest + -longest % _CHUNK), np.int32)
+        size = 1 if longest == 1 else _CHUNK
+        tokens = np.zeros((batch, longest + -longest % size), np.int32)
         start = np.zeros(batch, np.int32)
         lengths = np.zeros(batch, np.int32)
         for i, row in enumerate(rows):
@@ -121,9 +127,9 @@ class ChoiceScorer:
             lengths[i] = len(row)
 
         chunks = []
-        for first in range(0, longest, _CHUNK):
-            chunk = tokens[:, first : first + _CHUNK]
-            real = np.clip(lengths - first, 0, _CHUNK)
+        for first in range(0, longest, size):
+            chunk = tokens[:, first : first + size]
+            real = np.clip(lengths - first, 0, size)
             features, cache = self._programs.extend(params, cache, chunk, start + first, real)
             chunks.append(np.asarray(features))
         return np.concatenate(chunks, 1)

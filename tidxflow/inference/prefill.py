@@ -89,21 +89,28 @@ def _jitted_prefill(model: LanguageModel, mesh: Mesh | None) -> Callable[..., Ca
 class Prefill:
     """Calls `prefill` with few distinct shapes, since each one compiles a program."""
 
-    def __init__(self, model: LanguageModel, length: int, mesh: Mesh | None = None) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        length: int,
+        mesh: Mesh | None = None,
+        min_tokens_per_pass: int = 1,
+    ) -> None:
         """`length` is that of the longest context."""
         self.has_cache = has_cache(model)
         self._length = length
         self._longest_chunk = min(_LONG_CHUNK, _power_of_two_below(length))
         activations = _CPU_ACTIVATIONS if platform_of(mesh) == "cpu" else _ACCELERATOR_ACTIVATIONS
-        self._tokens_per_pass = _power_of_two_below(activations // model.spec.width)
+        tokens_per_pass = max(activations // model.spec.width, min_tokens_per_pass)
+        self._tokens_per_pass = _power_of_two_below(tokens_per_pass)
         self._on_device = once_per_architecture(_jitted_prefill, model, mesh)
 
-    def capacity(self, needed: int) -> int:
+    def capacity(self, needed: int, shortest: int = _SHORTEST_CACHE) -> int:
         """The length of a cache for `needed` tokens, or for the longest context if that is less."""
         longest = self._length
         if self.has_cache:  # The last chunk must fit whole.
             longest = math.ceil(longest / self._longest_chunk) * self._longest_chunk
-        return min(max(power_of_two(needed), _SHORTEST_CACHE), longest)
+        return min(max(power_of_two(needed), shortest), longest)
 
     def __call__(
         self,
