@@ -12,6 +12,7 @@ def _at(*counts: int) -> dict[str, Any]:
 def get_config() -> dict[str, Any]:
     fixed = {"config": "tim", "model.inject": "add", "model.loop_norm": True}
     return {
+        "presets": "relu2",
         "settings": {"data.name": "wikitext2", "model.width": 128, "train.sample_tokens": 0},
         "variants": {
             "elastic": {"config": "tim:elastic"} | _at(*TRAINED, 12),

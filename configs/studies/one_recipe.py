@@ -27,10 +27,11 @@ def _variants(transformer_width: int, tis_width: int, tis_states: int) -> dict[s
 
 def get_config() -> dict[str, Any]:
     return {
+        "presets": "relu2",
         "settings": {"data.name": "wikitext2"},
         "variants": _variants(transformer_width=96, tis_width=112, tis_states=96),
         "cpu": {
-            "presets": "small",
+            "presets": "small,relu2",
             "seeds": (42, 123, 456),
             "variants": _variants(transformer_width=64, tis_width=72, tis_states=68),
         },

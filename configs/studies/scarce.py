@@ -5,7 +5,7 @@ from typing import Any
 
 def get_config() -> dict[str, Any]:
     return {
-        "presets": "small",
+        "presets": "small,relu2",
         # 1,000 steps are 16 epochs of this.
         "settings": {"data.name": "wikitext2", "data.max_tokens": 64_000, "train.sample_tokens": 0},
         "variants": {

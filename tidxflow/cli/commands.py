@@ -270,7 +270,7 @@ def study(args: Namespace) -> Result:
 
     spec = continued(args.config, args.workdir)
     return run_study(
-        load_study(spec, args.overrides),
+        load_study(spec, args.overrides, args.workdir),
         args.workdir,
         dry_run=args.dry_run,
         jobs=args.jobs,

@@ -148,6 +148,13 @@ _HEAL: Settings = {
     "optimizer.adam_ratio": 0.1,
 }
 
+# The recipe with which the presets for tasks were tuned, and some of our studies were run.
+_RELU2: Settings = {
+    "model.activation": "relu2",
+    "optimizer.beta1": 0.9,
+    "optimizer.adam_ratio": 0.3,
+}
+
 PRESETS: dict[str, Settings] = {
     "reference": {
         "model.recipe": "reference",
@@ -160,6 +167,7 @@ PRESETS: dict[str, Settings] = {
     },
     "stock": {"model.recipe": "stock"},
     "llama": {"model.recipe": "llama"},
+    "relu2": _RELU2,
     "elastic": {},  # All of its settings are in MODEL_PRESETS.
     "paper": {},  # So are this one's.
     "finetune": {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-4},
@@ -202,7 +210,9 @@ _ELASTIC: Settings = {
     "train.max_loops": 8,
 }
 # Length generalisation needs the convolution, no position encoding, and loops that follow the size.
-_ON_A_TASK: Settings = _size(64, 6, 4) | {
+_ON_A_TASK: Settings = {
+    **_size(64, 6, 4),
+    **_RELU2,
     "model.positions": "none",
     "train.loop_sampling": "length",
     "train.min_loops": 4,
@@ -214,7 +224,9 @@ _ON_A_TASK: Settings = _size(64, 6, 4) | {
     "data.task_curriculum": 0.2,
 }
 # For a puzzle on a grid, with or without shared weights.
-_ON_A_GRID: Settings = _size(64, 4, 4) | {
+_ON_A_GRID: Settings = {
+    **_size(64, 4, 4),
+    **_RELU2,
     "model.bidirectional": True,
     "model.positions": "coordinates",
     "model.conv": 0,

@@ -20,7 +20,7 @@ _ORIGINS = "_origins"  # The attribute that remembers how `make_config` filled a
 def _derived_keys() -> set[str]:
     """The keys that follow from the model, the optimiser or the source unless they are set."""
     keys = {"optimizer.learning_rate", "optimizer.weight_decay", "optimizer.factors_as_matrices"}
-    keys.add("data.tokenizer")
+    keys |= {"optimizer.beta1", "data.tokenizer"}
     for field in dataclasses.fields(ModelConfig):
         if field.name not in _SHOWN_MODEL_KEYS:
             keys.add(f"model.{field.name}")
@@ -46,6 +46,8 @@ def _preset_settings(model: str, presets: str) -> Layered:
             if key in _EXCLUSIVE_KEYS and set_by.setdefault(key, name) != name:
                 raise UserError(f"The presets {set_by[key]} and {name} conflict; choose one.")
             values[key] = value
+    if "model.recipe" in values:  # The recipe's activation replaces that of a task's preset.
+        values.pop("model.activation", None)
     return in_layer(values, Layer.PRESET)
 
 

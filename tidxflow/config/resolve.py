@@ -6,6 +6,7 @@ from typing import Any
 from ..aliases import Settings
 from ..errors import UserError, unknown
 from ..models import MIXERS, RULES, SOURCES
+from ..models.mixers.mlp import gated_ratio
 from ..optimizers import OPTIMIZERS
 from ..parts.registry import Part
 from ..tasks import TASKS
@@ -58,6 +59,12 @@ def _derived_from_model_parts(model: ModelConfig) -> Settings:
     for part in sorted(parts, key=lambda part: part.default_precedence):
         derived |= flatten(part.config_defaults(model), "model.")
     return derived
+
+
+def _derived_from_activation(model: ModelConfig) -> Settings:
+    if model.activation != "swiglu":
+        return {}
+    return {"model.mlp_ratio": gated_ratio(model.mlp_ratio, model.width)}
 
 
 def _derived_from_optimizer(config: Config) -> Settings:
@@ -122,13 +129,16 @@ def fill(chosen: Layered, clamp_loops: bool = True) -> Config:
         chosen: The settings of the presets and later layers.
         clamp_loops: Whether to move a default loop count into the range that training samples.
     """
-    settings = _named_model_settings(chosen) | _with_depth_or_loops(chosen)
+    named_model = _named_model_settings(chosen)
+    settings = named_model | _with_depth_or_loops(chosen)
     if _another_axis_takes_all_devices(chosen):
         settings["mesh.data"] = Setting(1, Layer.DERIVED)
     config = _without_min_length_above_largest(Config().with_settings(settings))
     rules.check_data_name(config.data)
 
     derived = _derived_from_model_parts(config.model) | _derived_from_optimizer(config)
+    if "model.activation" not in named_model:  # Its `mlp_ratio` is then that of an ungated MLP.
+        derived |= _derived_from_activation(config.model)
     unset = {key: value for key, value in derived.items() if key not in chosen}
     config = _with_loops_for_the_task(config.updated(unset, Layer.DERIVED))
     rules.check_limit("model.depth", config.model.depth)

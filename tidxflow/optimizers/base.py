@@ -18,7 +18,8 @@ class UpdateRule(Part):
     class Options(Part.Options):
         beta1: float = option(
             0.9,
-            "Decay rate of the momentum, the moving average of the gradients (β₁).",
+            "Decay rate of the momentum, the moving average of the gradients (β₁). With Muon, "
+            "the default is 0.8.",
             least=0,
             below=1,
         )

@@ -6,6 +6,7 @@ launches. On a mesh, each device orthogonalises only its share of the matrices.
 
 import collections
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import numpy as np
 import optax
 from jax import lax
 
+from ..aliases import Settings
 from ..kernels.backends import pad_to
 from ..kernels.execution import CPU_PLAN, ExecutionPlan
 from ..models import Params
@@ -122,7 +124,7 @@ class Muon(DecayingRule):
 
     class Options(DecayingRule.Options):
         adam_ratio: float = option(
-            0.3,
+            1.0,
             "With Muon, the learning rate of the tensors that Adam updates (embeddings, norms and "
             "gates), as a multiple of `optimizer.learning_rate`.",
             above=0,
@@ -130,6 +132,10 @@ class Muon(DecayingRule):
 
     learning_rate = 0.02
     orthogonalises = True
+
+    @classmethod
+    def config_defaults(cls, section: Any) -> Settings:
+        return super().config_defaults(section) | {"beta1": 0.8}
 
     def for_matrices(self) -> Transformation:
         return self.decayed(scale_by_muon(self.config.beta1, self.plan))

@@ -1,5 +1,6 @@
 """Reads and checks a study file. docs/studies.md describes its keys."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from ..config import get_config
 from ..config.files import shipped_folder
 from ..config.schema import checked, flatten
 from ..errors import UserError, unknown
+from ..migrations.recipe import began_in_format_1
 from ..migrations.study import study_to_continue
 from ..workdir.storage import as_path
 from . import search
@@ -147,7 +149,7 @@ def _match(variant: Variant, entry: JsonObject, earlier: dict[str, Variant]) -> 
     return matched(variant, earlier[target], costs)
 
 
-def _variants(study: JsonObject, overrides: Settings) -> dict[str, Variant]:
+def _variants(study: JsonObject, overrides: Settings, is_format_1: bool) -> dict[str, Variant]:
     variants: dict[str, Variant] = {}
     for name, entry in study["variants"].items():
         if isinstance(entry, str):
@@ -156,6 +158,7 @@ def _variants(study: JsonObject, overrides: Settings) -> dict[str, Variant]:
             raise UserError(f'Variant {name!r} needs a "config", such as "tis" or "tim:small".')
         _check_kinds(entry, _VARIANT_KEYS, f"Variant {name!r}")
         variant = _variant(name, dict(entry), study, overrides)
+        variant = dataclasses.replace(variant, keeps_format_1_recipe=is_format_1)
         source = variant.init_from
         if source and (source not in variants or variants[source].init_from):
             raise UserError(
@@ -229,20 +232,33 @@ def continued(spec: str, workdir: Location) -> str:
     return spec if name == path.stem else shipped_spec(name)
 
 
-def load_study(spec: str, overrides: Settings) -> Study:
-    """Reads the study that `--config=SPEC` names. `overrides` apply to every variant."""
+def _began_in_format_1(workdir: Location) -> bool:
+    root = Path(as_path(workdir))
+    rows = [*stored_rows(root / RUNS_FILE).values(), *stored_rows(root / SEARCH_FILE).values()]
+    return began_in_format_1(root, rows)
+
+
+def load_study(spec: str, overrides: Settings, workdir: Location | None = None) -> Study:
+    """Reads a study file.
+
+    Args:
+        spec: As for `--config`.
+        overrides: Config keys for every variant.
+        workdir: The study's folder. If the study has begun there, it keeps its default recipe.
+    """
     study = _read(spec)
+    is_format_1 = workdir is not None and _began_in_format_1(workdir)
     seeds = tuple(checked("seed", seed) for seed in study.get("seeds", DEFAULT_SEEDS))
     if not seeds or len(set(seeds)) < len(seeds):
         raise UserError('"seeds" needs at least one seed, and may not repeat one.')
     metric = study.get("metric", "loss")
     if metric not in METRICS:
         raise unknown("metric", metric, METRICS)
-    variants = _variants(study, overrides)
+    variants = _variants(study, overrides, is_format_1)
     search_settings = flatten(study.get("search_settings", {}))
     _check_search(variants, search_settings)
     trial_variants = variants
     if search_settings and any(variant.grid for variant in variants.values()):
-        trial_variants = _variants(study, overrides | search_settings)
+        trial_variants = _variants(study, overrides | search_settings, is_format_1)
     held_out = _held_out(study["fit"], variants) if "fit" in study else None
     return Study(spec, overrides, variants, seeds, trial_variants, metric, held_out)

@@ -10,6 +10,7 @@ from ..aliases import Settings
 from ..config import Config
 from ..config.schema import checked
 from ..errors import UserError
+from ..migrations.recipe import DEFAULTS_VERSION
 from ..migrations.study import PlannedRun, pinned_settings, recorded_settings, with_one_byte_count
 from ..workdir import Workdir
 from ..workdir.storage import as_path, to_json, writable, write_whole
@@ -191,12 +192,20 @@ class Task:
         self._store(describe_run(None, self.variant.name, self.seed, "unfinished"))
         log.info("%s: the search's choice has changed. The earlier run is in %s.", self, target)
 
+    def _kept_defaults(self, overrides: Settings) -> Settings:
+        kept = self.variant.kept_defaults(overrides)
+        if not self.config.train.init_from:
+            return kept
+        # The source decides the architecture.
+        return {key: value for key, value in kept.items() if not key.startswith("model.")}
+
     def begin(self) -> list[str]:
         """Makes way for the run, and returns the command that trains it."""
         overrides = self._overrides()
         if self.variant.grid and not self.point:
             self._set_aside_if_superseded(overrides)
-        settings = self.variant.settings | overrides | {"seed": self.seed}
+        settings = self._kept_defaults(overrides) | self.variant.settings | overrides
+        settings["seed"] = self.seed
         if self.variant.init_from:
             source_variant = self.study.variants[self.variant.init_from]
             source = Task(self.study, self.root, source_variant, self.seed)
@@ -211,6 +220,8 @@ class Task:
         row = row | {"config_fingerprint": digest(settings), "settings": settings}
         if self.pinned:
             row["pinned_settings"] = self.pinned
+        if self.variant.keeps_format_1_recipe:
+            row[DEFAULTS_VERSION] = 1
         store(self.table, row)
         return row
 

@@ -11,6 +11,7 @@ from typing import Any
 from ..aliases import Settings
 from ..config import Config, get_config, resolve
 from ..errors import UserError
+from ..migrations.recipe import format_1_recipe
 
 _RESERVED_FOLDERS = ("search", "report", "slurm")
 
@@ -36,6 +37,7 @@ class Variant:
     grid: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # The values that are searched.
     evaluations: dict[str, Settings] = field(default_factory=dict)
     matched: Settings = field(default_factory=dict)  # Those of its settings that "match" chose.
+    keeps_format_1_recipe: bool = False  # Its study began with those defaults.
 
     @property
     def folder(self) -> str:
@@ -50,8 +52,17 @@ class Variant:
     def _resolved(self) -> dict[str, Config]:
         return {}
 
+    def kept_defaults(self, overrides: Mapping[str, Any]) -> Settings:
+        """Returns the earlier defaults that its runs have in place of today's."""
+        if not self.keeps_format_1_recipe:
+            return {}
+        return format_1_recipe(self._with_todays_defaults(overrides))
+
     def config(self, overrides: Mapping[str, Any]) -> Config:
         """Returns its config. `train.init_from` is then a variant's name, and not a folder."""
+        return self._with_todays_defaults(self.kept_defaults(overrides) | dict(overrides))
+
+    def _with_todays_defaults(self, overrides: Mapping[str, Any]) -> Config:
         cache_key = repr(overrides)
         if cache_key not in self._resolved:
             source = {"train.init_from": self.init_from} if self.init_from else {}

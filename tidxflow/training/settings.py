@@ -21,6 +21,7 @@ from .branch_settings import changes_to, check_branch, displaced_by, open_trunk,
 log = logging.getLogger(__name__)
 
 _TOKENIZER_KEYS = ("data.tokenizer", "data.vocab_size")
+_MLP_KEYS = ("model.activation", "model.mlp_ratio")
 
 
 def _architecture(model: ModelConfig) -> Settings:
@@ -75,6 +76,9 @@ def _keys_that_follow_a_run(asked: Config, chosen: Layered, theirs: ModelConfig)
     }
     if "model.residual_scale" in users_keys(chosen):
         del following["model.residual_scale"]
+    for key in _MLP_KEYS:  # Their defaults differ between releases and presets.
+        if key not in chosen:
+            following[key] = wanted.pop(key, None)
 
     ours = asked.flat()
     flags = [f"--config.{key}={value}" for key, value in wanted.items() if value != ours[key]]

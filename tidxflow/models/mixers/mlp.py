@@ -1,5 +1,6 @@
 """The position-wise MLP."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import jax
@@ -20,17 +21,31 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+def gated_ratio(ungated_ratio: float, width: int) -> float:
+    """The `mlp_ratio` at which SwiGLU's three matrices are about as large as an ungated MLP's two.
+
+    The hidden size is a multiple of a power of two, so that it splits over a mesh and fills tiles.
+    """
+    unit = math.gcd(width, max(8, 2 ** (width.bit_length() - 5)))
+    hidden = unit * round(2 / 3 * ungated_ratio * width / unit)
+    return hidden / width
+
+
 @MIXERS.register
 class MLP(Mixer):
     """Two linear maps around an activation."""
 
     class Options(Mixer.Options):
         mlp_ratio: float = option(
-            4.0, "The MLP's hidden size, as a multiple of `model.width`.", above=0, limit=1_000
+            4.0,
+            "The MLP's hidden size, as a multiple of `model.width`. With `swiglu`, the default is "
+            "about two thirds as large, so that the MLP has as many parameters.",
+            above=0,
+            limit=1_000,
         )
         mlp_bias: bool = option(False, "Add a bias to each of the MLP's linear maps.")
         activation: str = option(
-            "relu2",
+            "swiglu",
             "The MLP's activation. `relu2` is squared ReLU; `swiglu` adds a gating matrix.",
             tuple(ACTIVATIONS),
         )
