@@ -44,7 +44,8 @@ def truncated_memory() -> None:
     """How a step's memory grows with the loops, under truncated backpropagation."""
 
     def memory(loops: int) -> int:
-        config = resolve(get_config("looped"), {"model.loops": loops, "train.backprop_loops": 4})
+        settings = {"model.loops": loops, "train.backprop_loops": 4}
+        config = resolve(get_config("looped:relu2"), settings)
         return program_memory(Program(config, 256, make_mesh(config))).total
 
     print(json.dumps({"memory at 32 loops over 8": round(memory(32) / memory(8), 3)}))

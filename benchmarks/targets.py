@@ -36,7 +36,7 @@ def config(spec: str, settings: dict[str, Any] | None = None) -> Config:
 
 def muon_against_adamw() -> None:
     """What Muon adds to a step, for a shared and an unshared model."""
-    for spec in ("tis", "transformer"):
+    for spec in ("tis", "transformer:relu2"):
         times = take_turns(21, muon=BareStep(config(spec)), adamw=BareStep(config(spec, ADAMW)))
         show(f"{spec} with Muon over AdamW", times["muon"], times["adamw"])
 

@@ -83,7 +83,7 @@ def config_of(run: JsonObject) -> Config:
         "optimizer.base_width": BASE_WIDTH if run["scaled"] else 0,
         "optimizer.learning_rate": run["rate"],
     }
-    return resolve(get_config(f"{run['model']}:wikitext2"), settings)
+    return resolve(get_config(f"{run['model']}:wikitext2,relu2"), settings)
 
 
 def read_rows() -> list[JsonObject]:

@@ -1,4 +1,4 @@
-"""How do the published models and plain ones compare, if all have the default recipe?"""
+"""How do the published models and plain ones compare, if all have the same untuned recipe?"""
 
 from typing import Any
 

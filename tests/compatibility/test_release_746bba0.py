@@ -13,6 +13,7 @@ from sweeps import quick_sample
 
 import tidxflow
 from tidxflow.config.catalog import MODELS
+from tidxflow.training.settings import run_config
 from tidxflow.workdir import Workdir
 
 RELEASE = ROOT / "tests" / "fixtures" / "release_746bba0"
@@ -87,6 +88,13 @@ def test_a_run_resumes_from_its_stored_settings_and_only_its_own_text(run):
     corpus.write_text(original)
     result = succeed(f"--workdir={run}", "--config.mesh.data=1")
     assert result["loss"] == pytest.approx(expected(run)["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("run", ["greetings"], indirect=True)
+def test_a_fine_tune_takes_the_mlp_of_its_source(run):
+    settings = expected(run)["settings"] | {"train.init_from": str(run)}
+    model = run_config(tidxflow.get_config("transformer:tiny"), settings).model
+    assert (model.activation, model.mlp_ratio) == ("relu2", 4)
 
 
 @pytest.mark.parametrize("run", ["greetings"], indirect=True)

@@ -3,12 +3,15 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, refuse, report_without_images, succeed
+from study_files import study_file
 
 from tidxflow.config import get_config, resolve
 from tidxflow.config.catalog import PRESETS
+from tidxflow.migrations.recipe import format_1_recipe
 from tidxflow.migrations.study import (
     PlannedRun,
     pinned_settings,
@@ -50,6 +53,7 @@ def test_the_releases_hashes_are_recognised(spec, settings, fingerprint, old_fam
         return recorded_settings(row, planned) is not None
 
     config = resolve(get_config(spec), settings)
+    config = resolve(get_config(spec), settings | format_1_recipe(config))
     assert is_recognised(config)
     assert not is_recognised(config.updated({"optimizer.clip": 7.0}))
     assert family(config, trusted=True) == old_family
@@ -107,7 +111,7 @@ def test_the_last_run_gets_the_result_that_the_release_gave_it(half_done):
 def test_an_older_default_outlives_the_rows_that_showed_it(tmp_path, monkeypatch):
     root = shutil.copytree(FIXTURES / "release_1" / "study", tmp_path / "study")
     monkeypatch.chdir(FIXTURES / "release_1")
-    study = load_study("study.py", {})
+    study = load_study("study.py", {}, root)
     tasks = list_tasks(study, root)
     tim, low_rank = tasks[-2:]
     assert f"--config.{FACTORS}=False" in low_rank.begin()
@@ -115,8 +119,40 @@ def test_an_older_default_outlives_the_rows_that_showed_it(tmp_path, monkeypatch
     for task in tasks:
         task.record("failed", "out of time", 1)
     assert {row["format_version"] for row in read_runs(root / "search.jsonl")} == {2}
-    assert not list_tasks(study, root)[-1].config.optimizer.factors_as_matrices
-    assert list_tasks(study, tmp_path)[-1].config.optimizer.factors_as_matrices
+
+    def recipe_in(workdir):
+        config = list_tasks(load_study("study.py", {}, workdir), workdir)[-1].config
+        optimizer = config.optimizer
+        mlp = (config.model.activation, config.model.mlp_ratio == 4)
+        return optimizer.factors_as_matrices, optimizer.beta1, optimizer.adam_ratio, *mlp
+
+    for folder in filter(Path.is_dir, root.iterdir()):
+        shutil.rmtree(folder)
+    assert recipe_in(root) == (False, 0.9, 0.3, "relu2", True)
+    assert recipe_in(tmp_path / "new") == (True, 0.8, 1.0, "swiglu", False)
+
+
+def test_a_study_that_was_stopped_in_its_first_run_keeps_its_recipe(tmp_path):
+    study_file(tmp_path, variants={"a": "tim"})
+    (tmp_path / "out" / "a" / "seed_42").mkdir(parents=True)
+    shutil.copy(FIXTURES / "format_1/workdir/config.json", tmp_path / "out" / "a" / "seed_42")
+    study = load_study(f"{tmp_path}/mine.py", {}, tmp_path / "out")
+    flags = list_tasks(study, tmp_path / "out")[-1].begin()
+    assert {"--config.model.mlp_ratio=2.0", "--config.optimizer.beta1=0.9"} < set(flags)
+    shutil.rmtree(tmp_path / "out" / "a")  # Its run would now have upgraded that config.
+    study = load_study(f"{tmp_path}/mine.py", {}, tmp_path / "out")
+    assert study.variants["a"].config({}).model.activation == "relu2"
+
+
+def test_a_control_is_matched_under_the_recipe_that_its_study_began_with(tmp_path):
+    control = {"config": "transformer", "match": {"to": "tim", "on": "parameters"}}
+    variants = {"tim": {"config": "tim", "model.width": 80}, "control": control}
+
+    def control_of(workdir, **more):
+        study_file(tmp_path, variants=variants, **more)
+        return load_study(f"{tmp_path}/mine.py", {}, workdir).variants["control"].config({})
+
+    assert control_of(RELEASE) == control_of(None, presets="relu2") != control_of(None)
 
 
 def test_a_users_own_file_with_a_shipped_name_is_not_renamed(tmp_path):

@@ -4,11 +4,13 @@ import re
 import runpy
 
 import pytest
-from helpers import ROOT, succeed
+from helpers import ROOT
 from sweeps import quick_sample
 
 from tidxflow.config import build_model, get_config, resolve
 from tidxflow.models import count_parameters
+from tidxflow.studies.definition import load_study
+from tidxflow.studies.tasks import list_tasks
 
 SMALL_STUDIES = ("ablations", "baselines", "datasets", "lengths", "shapes", "transfer")
 
@@ -62,8 +64,10 @@ def test_each_answer_quotes_a_figure_and_its_interval_from_a_table():
 )
 def test_the_results_are_those_of_todays_study_files(table):
     """A study refuses rows that had other settings, so a new recipe needs new results."""
-    name = table.parent.name
-    spec = f"{name}:cpu" if name in SMALL_STUDIES else name
-    rows = [row for path in table.parent.glob("*.jsonl") for row in path.read_text().splitlines()]
-    plan = succeed("study", f"--config={spec}", f"--workdir={table.parent}", "--dry_run")
-    assert plan["runs"] - plan["pending"] == len(rows)
+    folder = table.parent
+    if folder.name in SMALL_STUDIES:  # No page quotes them, and they keep their first recipe.
+        study = load_study(f"{folder.name}:cpu", {}, folder)
+    else:  # As in an empty workdir, so that the command reproduces them.
+        study = load_study(folder.name, {})
+    rows = [row for path in folder.glob("*.jsonl") for row in path.read_text().splitlines()]
+    assert sum(task.is_done() for task in list_tasks(study, folder)) == len(rows)

@@ -80,7 +80,7 @@ def test_a_matched_study_with_further_evaluations(tmp_path):
         presets="tiny,parity",
         settings=SHORT | {"data.task_length": 4},
         variants={"looped": "looped", "plain": plain},
-        evaluations={"long": {"data.task_length": 6, "loops": 9}},
+        evaluations={"long": {"data.task_length": 6, "loops": 9, "quantize": "int4"}},
         metric="exact_match",
         seeds=(1,),
     )
@@ -88,8 +88,10 @@ def test_a_matched_study_with_further_evaluations(tmp_path):
     looped, plain = sorted(read_runs(tmp_path / "out" / "runs.jsonl"), key=lambda r: r["order"])
     assert plain["parameters"] == pytest.approx(looped["parameters"], rel=0.02)
     workdir = f"--workdir={tmp_path}/out/looped/seed_1"
-    direct = succeed("eval", workdir, "--config.data.task_length=6", "--loops=9", "--split=test")
-    assert looped["evaluations"]["long"]["test"]["loss"] == pytest.approx(direct["loss"], abs=1e-5)
+    flags = ("--config.data.task_length=6", "--loops=9", "--quantize=int4", "--split=test")
+    direct = succeed("eval", workdir, *flags)
+    for key in ("loss", "bytes", "flops_per_token"):
+        assert looped["evaluations"]["long"]["test"][key] == pytest.approx(direct[key], abs=1e-5)
     found = [(e["name"], e["split"]) for e in stats(tmp_path / "out")[0]["evaluations"]]
     assert found == [(name, split) for name in (None, "long") for split in ("validation", "test")]
 

@@ -71,6 +71,14 @@ def test_exact_match_is_that_of_greedy_decoding(tmp_path):
     assert (result["exact_match"], result["tokens"]) == (pytest.approx(2 / 3), 15)
 
 
+def test_eval_can_score_what_an_export_would_hold(finished, tmp_path):
+    succeed("export", f"--workdir={finished}", f"--output={tmp_path}", "--quantize=int4")
+    exported = succeed("eval", f"--workdir={tmp_path}")
+    rounded = succeed("eval", f"--workdir={finished}", "--quantize=int4")
+    assert rounded["loss"] == exported["loss"] != succeed("eval", f"--workdir={finished}")["loss"]
+    assert rounded["bytes"] == (tmp_path / "model.safetensors").stat().st_size
+
+
 def test_an_export_opens_and_compresses(finished, tmp_path):
     def export(name, *words):
         return succeed("export", f"--workdir={finished}", f"--output={tmp_path / name}", *words)

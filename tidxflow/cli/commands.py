@@ -79,7 +79,8 @@ def eval(args: Namespace) -> Result:
     from ..evaluation.evaluate import Request, evaluate
     from ..evaluation.watch import watch
 
-    request = Request(args.split, args.stride, args.depth, args.loops or (), args.overrides)
+    loops = args.loops or ()
+    request = Request(args.split, args.stride, args.depth, loops, args.overrides, args.quantize)
     if args.watch:
         return watch(args.workdir, request, args.trust_code)
     return evaluate(args.workdir, args.step, request, args.trust_code)

@@ -154,6 +154,9 @@ COMMANDS: dict[str, Command] = {
                 "number of times to run the core, or several numbers such as 1,2,4",
                 type=Number(_MAX_DEPTH, least=1, several=True),
             ),
+            "quantize": _flag(
+                "round the weights to this type, as an export does", choices=("int8", "int4")
+            ),
         },
     ),
     "score": Command(

@@ -20,7 +20,7 @@ _ORIGINS = "_origins"  # The attribute that remembers how `make_config` filled a
 def _derived_keys() -> set[str]:
     """The keys that follow from the model, the optimiser or the source unless they are set."""
     keys = {"optimizer.learning_rate", "optimizer.weight_decay", "optimizer.factors_as_matrices"}
-    keys |= {"optimizer.beta1", "data.tokenizer"}
+    keys |= {"optimizer.beta1", "optimizer.adam_ratio", "data.tokenizer"}
     for field in dataclasses.fields(ModelConfig):
         if field.name not in _SHOWN_MODEL_KEYS:
             keys.add(f"model.{field.name}")
@@ -46,8 +46,6 @@ def _preset_settings(model: str, presets: str) -> Layered:
             if key in _EXCLUSIVE_KEYS and set_by.setdefault(key, name) != name:
                 raise UserError(f"The presets {set_by[key]} and {name} conflict; choose one.")
             values[key] = value
-    if "model.recipe" in values:  # The recipe's activation replaces that of a task's preset.
-        values.pop("model.activation", None)
     return in_layer(values, Layer.PRESET)
 
 
@@ -118,6 +116,13 @@ def _chosen_in_resolved(config: Config) -> Layered:
     return chosen
 
 
+def _has_recipe_and_preset_activation(chosen: Layered) -> bool:
+    if "model.recipe" not in chosen or "model.activation" not in chosen:
+        return False
+    is_default_recipe = chosen["model.recipe"].value == ModelConfig.recipe
+    return not is_default_recipe and chosen["model.activation"].layer is Layer.PRESET
+
+
 def chosen_settings(config: Any, overrides: Mapping[str, Any] | None = None) -> Layered:
     """Returns what the presets, the file and the flags set.
 
@@ -135,4 +140,6 @@ def chosen_settings(config: Any, overrides: Mapping[str, Any] | None = None) -> 
         chosen[key] = Setting(checked(key, value), Layer.FLAG)
     for key, setting in chosen.items():
         rules.check_limit(key, setting.value)
+    if isinstance(config, ConfigDict) and _has_recipe_and_preset_activation(chosen):
+        del chosen["model.activation"]  # The recipe's own replaces it.
     return chosen

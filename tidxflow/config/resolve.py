@@ -166,6 +166,8 @@ def check_no_effect(chosen: Layered, unused: Mapping[str, str]) -> None:
         if key in _SIZE_KEYS and chosen[key].layer is Layer.FILE:
             continue
         usual = [FIELDS[key].default]
+        if key in catalog.PRESETS["relu2"]:  # So that a study can spell out either recipe.
+            usual.append(catalog.PRESETS["relu2"][key])
         if key in named_model:
             usual.append(named_model[key].value)
         if chosen[key].value not in usual:

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
+import jax
+
 from ..aliases import JsonObject, Location, Settings
 from ..config import Config, DataConfig, build_model, build_task
 from ..config.build import plan_execution
@@ -11,13 +13,14 @@ from ..config.other_data import with_other_data
 from ..data import AnySplit, Generated, prepare
 from ..data.sudoku_table import SudokuTable
 from ..errors import UserError
+from ..inference.compression import pack, stored_bytes, unpack
 from ..inference.context_limit import check_context_fits
 from ..inference.corpus import choose_corpus
 from ..inference.placement import scoring_mesh
 from ..inference.scoring import Scorer
 from ..inference.stored import Stored, open_stored
 from ..inference.trained import local_config
-from ..models import Params
+from ..models import Params, declared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Request:
         depth: A depth at which to run the model, in place of its own.
         loops: Loop counts, at each of which to run it.
         data: `data.*` keys that change the corpus or its lengths.
+        quantize: "int8" or "int4", to round the weights as an export does.
     """
 
     split: str = "validation"
@@ -36,6 +40,7 @@ class Request:
     depth: int | None = None
     loops: Sequence[int] = ()
     data: Settings = dataclasses.field(default_factory=dict)
+    quantize: str | None = None
 
 
 def _table_split(folder: Stored, data: DataConfig, request: Request, trust_code: bool) -> AnySplit:
@@ -87,11 +92,13 @@ class Evaluator:
         self._mesh = scoring_mesh(build_model(config.model, vocab_size))
         models = []
         self._scorers = {}
+        self._flops = {}
         for loops in _loop_counts(record.config, config, request):
             local = local_config(evaluated_record, request.depth, loops)
             model = build_model(local.model, vocab_size, plan_execution(local.model, self._mesh))
             models.append(model)
             self._scorers[loops] = Scorer(model, local, self._mesh)
+            self._flops[loops] = model.inference_flops(config.data.seq_len)
 
         self.model = models[0]  # The same weights fit all of them.
         if config.data.seq_len > record.config.data.seq_len:
@@ -101,7 +108,14 @@ class Evaluator:
 
     def weights(self, step: str | int) -> tuple[Params, int]:
         """Reads the weights of "latest", "best" or a numbered step onto the devices."""
-        return self._folder.weights(self.model, step, self._mesh)
+        params, chosen_step = self._folder.weights(self.model, step, self._mesh)
+        if self._request.quantize:
+            tensors = declared(self.model)
+            stored = pack(jax.device_get(params), tensors, self._request.quantize, prune=0)
+            shardings = {name: x.sharding for name, x in params.items()}
+            del params  # The devices may have no room for two copies.
+            params = jax.device_put(unpack(stored, tensors), shardings)
+        return params, chosen_step
 
     def __call__(self, params: Params, step: int) -> JsonObject:
         """Returns what `eval` prints for the weights of `step`."""
@@ -109,9 +123,12 @@ class Evaluator:
         for loops, scorer in self._scorers.items():
             row: JsonObject = {"loops": loops} if loops else {}
             row |= scorer.evaluate(params, self._split, self._request.stride)
+            row["flops_per_token"] = self._flops[loops]
             rows.append(row)
 
-        result = {"step": step, "corpus": self._corpus, "split": self._request.split}
+        result: JsonObject = {"step": step, "corpus": self._corpus, "split": self._request.split}
+        if quantize := self._request.quantize:
+            result |= {"quantize": quantize, "bytes": stored_bytes(declared(self.model), quantize)}
         if len(rows) == 1:
             result |= rows[0]
         if self._request.loops:

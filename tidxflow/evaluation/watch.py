@@ -95,6 +95,8 @@ def watch(workdir: Location, request: Request, trust_code: bool = False) -> Json
     settings: Settings = {"stride": request.stride, "depth": request.depth, "data": request.data}
     if request.loops:
         settings["loops"] = list(request.loops)
+    if request.quantize:
+        settings["quantize"] = request.quantize
     last_step = _last_scored_step(output, settings, folder.checkpoints.steps())
 
     result = None

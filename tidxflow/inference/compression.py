@@ -7,6 +7,7 @@ pruned and NAME:scales (one per block of kept values) if it is quantised.
 from collections.abc import Mapping
 
 import numpy as np
+import safetensors.numpy
 
 from ..models import Tensor
 
@@ -64,6 +65,12 @@ def pack(
             values, stored[f"{name}:scales"] = _quantise(values, quantize)
         stored[f"{name}:values"] = values
     return stored
+
+
+def stored_bytes(tensors: dict[str, Tensor], quantize: str | None) -> int:
+    """The size of the weights' file in an export with no pruning. It depends on no value."""
+    zeros = {name: np.zeros(tensor.shape, np.float32) for name, tensor in tensors.items()}
+    return len(safetensors.numpy.save(pack(zeros, tensors, quantize, prune=0)))
 
 
 def unpack(stored: Arrays, tensors: dict[str, Tensor]) -> Arrays:

@@ -18,16 +18,20 @@ _DEFAULTS: Settings = {
     "optimizer.beta1": 0.9,
     "optimizer.adam_ratio": 0.3,
 }
-CHANGED_KEYS = tuple(_DEFAULTS)
+
+
+def changed_defaults(model_name: str) -> Settings:
+    """Returns the defaults that a named model had in format 1, and has no longer."""
+    named_model = catalog.dotted(catalog.MODELS.get(model_name, {}))
+    return {key: named_model.get(key, value) for key, value in _DEFAULTS.items()}
 
 
 def format_1_recipe(config: Config) -> Settings:
     """Returns format 1's value for each key to which `config` has given another by default."""
-    named_model = catalog.dotted(catalog.MODELS[config.model.name])
     unused = unused_keys(config)
     return {
-        key: named_model.get(key, value)
-        for key, value in _DEFAULTS.items()
+        key: value
+        for key, value in changed_defaults(config.model.name).items()
         if config.layer(key) in (Layer.DEFAULT, Layer.DERIVED) and key not in unused
     }
 

@@ -9,7 +9,7 @@ from ..data.splits import checksum
 from . import FORMAT_VERSION
 from .corpus import unrecorded_readings
 from .defaults import FORMAT_1_DEFAULTS
-from .recipe import CHANGED_KEYS
+from .recipe import changed_defaults
 
 _SECTIONS = ("seed", "model", "data", "train", "optimizer", "checkpoint", "mesh")
 
@@ -17,8 +17,10 @@ _SECTIONS = ("seed", "model", "data", "train", "optimizer", "checkpoint", "mesh"
 def _layers(settings: JsonObject, inherited: JsonObject) -> dict[str, str]:
     """Format 1 did not say who set a key, so a resume must repeat each one that it can."""
     layers = dict.fromkeys(settings, "file")
-    for key in ("optimizer.factors_as_matrices", *CHANGED_KEYS):  # Their defaults have changed.
-        del layers[key]
+    del layers["optimizer.factors_as_matrices"]  # Its default has changed since.
+    for key, default in changed_defaults(settings["model.name"]).items():
+        if settings[key] == default:
+            del layers[key]
     # The large presets have set it since. The run's 0 must outrank them, as a source's value does.
     layers["optimizer.base_width"] = "source"
     return layers | dict.fromkeys(inherited, "source")

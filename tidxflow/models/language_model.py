@@ -304,6 +304,19 @@ class LanguageModel(nnx.Module):
         flops += self.segments[CORE].training_flops(batch, positions, loops, gradient)
         return flops + self.head_flops(batch, length)
 
+    def inference_flops(self, length: int) -> int:
+        """The forward FLOPs for each token of a window, without those of making the weights."""
+        positions = self.spec.prefix_positions + length
+
+        def forward_flops(batch: int) -> int:
+            flops = self.head_flops(batch, length) // 3
+            for name, segment in self.segments.items():
+                loops = self.spec.loop_budget if name == CORE else None
+                flops += segment.forward_flops(batch, positions, loops)
+            return flops
+
+        return (forward_flops(2) - forward_flops(1)) // length
+
     def head_flops(self, batch: int, length: int) -> int:
         """The heads' FLOPs, forward and backward, with those of a factorised embedding."""
         outputs = self.vocab_size

@@ -332,12 +332,23 @@ class Segment(LoopBody):
             with_gradient = min(with_gradient + 1, loops)
         forward_only = (loops - with_gradient) * len(self.rule.stage_times)
         passes = self.rule.training_passes(with_gradient) + forward_only
+        later_passes = passes - self.rule.training_passes(1)
+        return self._flops(batch, length, passes, later_passes, setup_passes=3)
+
+    def forward_flops(self, batch: int, length: int, loops: int | None = None) -> int:
+        """The FLOPs of a forward pass."""
+        passes = self.rule.forward_passes(loops or self.spec.loops)
+        later_passes = passes - self.rule.forward_passes(1)
+        return self._flops(batch, length, passes, later_passes, setup_passes=1)
+
+    def _flops(
+        self, batch: int, length: int, passes: int, later_passes: int, setup_passes: int
+    ) -> int:
+        """Of the core's `passes`, `later_passes` follow the first loop. The setup precedes it."""
         injection_once, injection_per_pass = self.injection.flops()
         tokens = batch * length
         per_pass = tokens * injection_per_pass + self.spec.blocks * self.block.flops(batch, length)
-        flops = 3 * tokens * injection_once + passes * per_pass
-
-        later_passes = passes - self.rule.training_passes(1)
+        flops = setup_passes * tokens * injection_once + passes * per_pass
         for attention in sharing_layers(self.block).values():
             change = attention.later_loop_flops(length) - attention.flops(length)
             flops += later_passes * self.spec.blocks * tokens * change

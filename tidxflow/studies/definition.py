@@ -16,7 +16,7 @@ from ..migrations.study import study_to_continue
 from ..workdir.storage import as_path
 from . import search
 from .evaluations import read_evaluations
-from .matching import ADJUSTED_KEY, matched
+from .matching import ADJUSTED_KEY, SIZES, matched
 from .rows import METRICS, RUNS_FILE, SEARCH_FILE, stored_rows
 from .variant import Variant, folder_of
 
@@ -135,10 +135,10 @@ def _match(variant: Variant, entry: JsonObject, earlier: dict[str, Variant]) -> 
     costs = list(match["on"]) if isinstance(match.get("on"), list | tuple) else [match.get("on")]
     # Lists are searched here, since a mistaken value need not be hashable.
     are_costs = costs and all(cost in list(ADJUSTED_KEY) for cost in costs)
-    if set(match) != {"to", "on"} or not are_costs:
+    if set(match) != {"to", "on"} or not are_costs or len(SIZES.keys() & costs) > 1:
         raise UserError(
             f'Variant {variant.name!r}: "match" must be like {{"to": "tis", "on": "parameters"}}, '
-            'or on "flops", or on a list of both.'
+            f'on one size ({", ".join(SIZES)}), on "flops", or on a list of a size and "flops".'
         )
     if target not in list(earlier):
         raise UserError(f"Variant {variant.name!r} must match an earlier one, not {target!r}.")

@@ -12,13 +12,24 @@ from ..config import at_loops
 from ..config.other_data import with_other_data
 from ..config.rules import check_limit
 from ..config.schema import checked
-from ..errors import RunError, UserError
+from ..errors import RunError, UserError, unknown
+from ..inference.compression import LEVELS
 from .confine import confined
 from .rows import METRICS, Row
 from .variant import Variant
 
 COMMAND = [sys.executable, "-m", "tidxflow"]
 AS_TRAINED = ""  # The name of the evaluation in the run's own setting.
+_FLAGS = ("loops", "quantize")  # The keys of an evaluation that are flags of `eval`.
+_KEPT = (*METRICS, "flops_per_token", "bytes")  # Of what `eval` prints.
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key != "quantize":
+        return checked("model.loops" if key == "loops" else key, value)
+    if value not in list(LEVELS):
+        raise unknown("value of quantize", str(value), LEVELS)
+    return value
 
 
 def read_evaluations(entries: Mapping[str, Any]) -> dict[str, Settings]:
@@ -27,16 +38,13 @@ def read_evaluations(entries: Mapping[str, Any]) -> dict[str, Settings]:
     for name, settings in entries.items():
         if not (name and settings and isinstance(settings, Mapping)):
             raise UserError(f'Evaluation {name!r} needs a name and keys, such as {{"loops": 8}}.')
-        evaluations[name] = {
-            key: checked("model.loops" if key == "loops" else str(key), value)
-            for key, value in settings.items()
-        }
+        evaluations[name] = {key: _checked(str(key), value) for key, value in settings.items()}
     return evaluations
 
 
 def data_keys(settings: Settings) -> Settings:
-    """Returns an evaluation's config keys, which leaves out `loops`."""
-    return {key: value for key, value in settings.items() if key != "loops"}
+    """Returns an evaluation's config keys, which leaves out its flags."""
+    return {key: value for key, value in settings.items() if key not in _FLAGS}
 
 
 def check_evaluations(variant: Variant) -> None:
@@ -70,13 +78,12 @@ def evaluate(workdir: Path, settings: Settings, split: str, slot: int, jobs: int
     """Runs `eval` in a process of its own, and returns the scores."""
     command = [*COMMAND, "eval", f"--workdir={workdir}", f"--split={split}"]
     command += [f"--config.{key}={value}" for key, value in data_keys(settings).items()]
-    if "loops" in settings:
-        command.append(f"--loops={settings['loops']}")
+    command += [f"--{key}={value}" for key, value in settings.items() if key in _FLAGS]
     command.append("--trust_code")  # The user's own study file names its parts.
     process = subprocess.run(**confined(command, slot, jobs), capture_output=True, text=True)
     if process.returncode:
         raise RunError(process.stderr.strip()[-500:].removeprefix("Error: "))
-    return {key: value for key, value in json.loads(process.stdout).items() if key in METRICS}
+    return {key: value for key, value in json.loads(process.stdout).items() if key in _KEPT}
 
 
 def with_scores(row: Row, name: str, settings: Settings, split: str, scores: JsonObject) -> Row:

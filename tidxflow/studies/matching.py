@@ -1,4 +1,4 @@
-"""Sizes a control to have the parameters or the training FLOPs of another variant."""
+"""Sizes a control to have the parameters, exported bytes or training FLOPs of another variant."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,18 +10,33 @@ from ..config.rules import unused_keys
 from ..data import prepare
 from ..data.tokenization.builtin import Bytes
 from ..errors import UserError
-from ..models import LanguageModel, count_parameters
+from ..inference.compression import stored_bytes
+from ..models import LanguageModel, count_parameters, declared
 from ..training.run_loops import RunLoops
 from ..training.teacher import open_teacher
 from .rows import TOLERANCE, training_tokens
 from .variant import Variant
 
-ADJUSTED_KEY = {"parameters": "model.width", "flops": "train.steps"}  # By the cost to match.
+_Size = Callable[[LanguageModel], int]
 _MAX_GAP = 512  # Between two consecutive valid values of a size.
 
 
+def _exported_bytes(model: LanguageModel, quantize: str | None) -> int:
+    return stored_bytes(declared(model), quantize)
+
+
+SIZES: dict[str, _Size] = {
+    "parameters": count_parameters,
+    "bytes": functools.partial(_exported_bytes, quantize=None),
+    "int8_bytes": functools.partial(_exported_bytes, quantize="int8"),
+    "int4_bytes": functools.partial(_exported_bytes, quantize="int4"),
+}
+# By the cost to match.
+ADJUSTED_KEY = dict.fromkeys(SIZES, "model.width") | {"flops": "train.steps"}
+
+
 class _Candidate(NamedTuple):
-    parameters: int
+    size: int
     settings: Settings
 
 
@@ -55,9 +70,9 @@ def sizes(config: Config) -> dict[str, int]:
 
 
 def _bracket(
-    variant: Variant, target: int, settings_for: Callable[[int], Settings]
+    variant: Variant, size_of: _Size, target: int, settings_for: Callable[[int], Settings]
 ) -> list[_Candidate]:
-    """Returns the models just below and just above `target` parameters, the nearer first.
+    """Returns the models just below and just above the `target` size, the nearer first.
 
     The model of `settings_for(n)` must grow with n. It need not be valid for every n.
     """
@@ -68,12 +83,12 @@ def _bracket(
                 config = variant.config(settings_for(n))
             except UserError:  # Such as a width that the heads do not divide.
                 continue
-            return _Candidate(count_parameters(_model(config)), settings_for(n))
+            return _Candidate(size_of(_model(config)), settings_for(n))
         return None
 
     def is_too_small(n: int) -> bool:
         candidate = first_valid(n)
-        return candidate is not None and candidate.parameters < target
+        return candidate is not None and candidate.size < target
 
     low = 0
     high = 1
@@ -87,17 +102,19 @@ def _bracket(
         else:
             high = middle
     candidates = filter(None, [first_valid(max(low, 1)), first_valid(high)])
-    return sorted(candidates, key=lambda candidate: abs(candidate.parameters - target))
+    return sorted(candidates, key=lambda candidate: abs(candidate.size - target))
 
 
-def _refine(variant: Variant, target: int, settings: Settings) -> list[_Candidate]:
+def _refine(variant: Variant, size_of: _Size, target: int, settings: Settings) -> list[_Candidate]:
     """Widths go in steps of the head count, so the MLP or the SSM makes up the rest."""
     unused = unused_keys(variant.config(settings))
     width = settings["model.width"]
     if "model.mlp_ratio" not in unused:
-        return _bracket(variant, target, lambda n: settings | {"model.mlp_ratio": n / width})
+        return _bracket(
+            variant, size_of, target, lambda n: settings | {"model.mlp_ratio": n / width}
+        )
     if "model.ssm_state" not in unused:
-        return _bracket(variant, target, lambda n: settings | {"model.ssm_state": n})
+        return _bracket(variant, size_of, target, lambda n: settings | {"model.ssm_state": n})
     return []
 
 
@@ -113,15 +130,16 @@ def _check_near(variant: Variant, other: Variant, cost: str, value: int, target:
         )
 
 
-def _equal_parameters(variant: Variant, other: Variant) -> Settings:
-    target = count_parameters(_model(other.config({})))
-    by_width = _bracket(variant, target, lambda n: {"model.width": n})
+def _equal_size(variant: Variant, other: Variant, cost: str) -> Settings:
+    size_of = SIZES[cost]
+    target = size_of(_model(other.config({})))
+    by_width = _bracket(variant, size_of, target, lambda n: {"model.width": n})
     candidates = list(by_width)
     for start in by_width:
-        if not any(_is_near(candidate.parameters, target) for candidate in candidates):
-            candidates += _refine(variant, target, start.settings)
-    nearest = min(candidates, key=lambda candidate: abs(candidate.parameters - target))
-    _check_near(variant, other, "parameters", nearest.parameters, target)
+        if not any(_is_near(candidate.size, target) for candidate in candidates):
+            candidates += _refine(variant, size_of, target, start.settings)
+    nearest = min(candidates, key=lambda candidate: abs(candidate.size - target))
+    _check_near(variant, other, cost, nearest.size, target)
     return nearest.settings
 
 
@@ -136,12 +154,12 @@ def _equal_flops(variant: Variant, other: Variant) -> Settings:
 
 
 def matched(variant: Variant, other: Variant, costs: Sequence[str]) -> Variant:
-    """Returns `variant`, resized to equal `other` in "parameters", "flops" or both."""
+    """Returns `variant`, resized to equal `other` in one of `SIZES`, in "flops", or in both."""
     for side in (variant, other):
         if side.config({}).train.init_from:
             raise UserError(f'{side.name!r} has the size of its source, so "match" cannot use it.')
-    if "parameters" in costs:
-        variant = variant.with_matched(_equal_parameters(variant, other))
+    for cost in SIZES.keys() & costs:
+        variant = variant.with_matched(_equal_size(variant, other, cost))
     if "flops" in costs:
         variant = variant.with_matched(_equal_flops(variant, other))
     return variant

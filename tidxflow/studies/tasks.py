@@ -204,6 +204,9 @@ class Task:
         overrides = self._overrides()
         if self.variant.grid and not self.point:
             self._set_aside_if_superseded(overrides)
+        if self.variant.keeps_format_1_recipe and not self.row():
+            # Resuming upgrades the workdir, so only a row can go on showing how the study began.
+            self.record("unfinished", None, cores=0)
         settings = self._kept_defaults(overrides) | self.variant.settings | overrides
         settings["seed"] = self.seed
         if self.variant.init_from:

@@ -27,7 +27,8 @@ def test_a_declared_default_is_what_a_new_run_gets():
     config = resolve(tidxflow.get_config("transformer"))
     declared = Config().flat()
     differing = {key for key, value in config.flat().items() if value != declared[key]}
-    assert differing == {"model.name", "optimizer.learning_rate", "optimizer.weight_decay"}
+    of_the_optimizer = {"optimizer.learning_rate", "optimizer.weight_decay", "optimizer.beta1"}
+    assert differing == {"model.name", "model.mlp_ratio"} | of_the_optimizer
 
 
 @pytest.mark.parametrize(

@@ -139,12 +139,8 @@ def best_gated_layer(p, t, x):
     u = prepare(second, x)
     gated = u * gate(second, "input")
     if "input.base.up" in second:
-        return (
-            x
-            + np.maximum(gated @ second["input.base.up"], 0) ** 2
-            * gate(second, "output")
-            @ second["output.base.down"]
-        )
+        hidden = (gated @ second["input.base.up"]) * silu(gated @ second["input.base.gate"])
+        return x + hidden * gate(second, "output") @ second["output.base.down"]
     a = np.exp(-softplus(gated @ second["input.base.rate"] + second["input.base.base_rate"]))
     h = recur(a, (1 - a) * (gated @ second["input.base.b"]))
     y = h * gate(second, "state") @ second["state.base.c"] + second["state.base.d"] * u

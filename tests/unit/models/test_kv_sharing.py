@@ -57,7 +57,8 @@ def by_hand(model, tokens, loops, window):
                     y[t, head] += gate * (attend(q[t, head], k[near], v[near]) - y[t, head])
             h = h + y.reshape(len(u), -1) @ w["out"]
             w = block["second"].mixer
-            h = h + np.maximum(norm(h, block["second"].norm["scale"]) @ w["up"], 0) ** 2 @ w["down"]
+            u = norm(h, block["second"].norm["scale"])
+            h = h + (u @ w["up"]) * (u @ w["gate"]) * expit(u @ w["gate"]) @ w["down"]
         h = norm(h, p["core.loop_norm.base.scale"])
     return h @ p["head"].T
 

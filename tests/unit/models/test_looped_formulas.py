@@ -36,7 +36,8 @@ def attention(w, u, qk_norm=False):
 
 
 def mlp(w, u, _=False):
-    return np.maximum(u @ w["second.input.up"], 0) ** 2 @ w["second.output.down"]
+    hidden = (u @ w["second.input.up"]) * silu(u @ w["second.input.gate"])
+    return hidden @ w["second.output.down"]
 
 
 def block(w, h, after="", qk_norm=False):
@@ -110,7 +111,8 @@ def loopformer(p):
 def basis(p):
     h = p["embedding"][TOKENS]
     owners = dict.fromkeys(("query", "key", "value"), "first.input.query")
-    owners |= {"out": "first.output.out", "up": "second.input.up", "down": "second.output.down"}
+    owners |= dict.fromkeys(("up", "gate"), "second.input.up")
+    owners |= {"out": "first.output.out", "down": "second.output.down"}
     for i in range(LOOPS):
         w = layer(p, "core", i)
         for name, owner in owners.items():

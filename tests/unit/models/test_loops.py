@@ -70,7 +70,7 @@ def test_each_row_takes_its_own_loops():
 
 
 def test_a_token_exits_at_the_first_loop_whose_prediction_has_settled():
-    model, token = build("huginn", {"model.loops": 6}), TOKENS[:1, 1:2]
+    model, token = build("huginn:relu2", {"model.loops": 6}), TOKENS[:1, 1:2]
     by_loop = jax.jit(lambda model: model.logits(model.by_loop(token)[1]))(model)
     chances = softmax(np.float64(by_loop)[:, 0, 0], -1)
     moves = rel_entr(np.vstack([np.full(50, 1 / 50), chances[:-1]]), chances).sum(-1)

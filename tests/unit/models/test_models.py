@@ -105,6 +105,29 @@ def test_flops_agree_with_xla(spec):
     assert model.training_flops(8, 128) == pytest.approx(counted, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("spec", "settings"),
+    [("huginn", {}), ("node", {}), ("looped", {"model.kv_sharing": "first_loop"})],
+)
+def test_inference_flops_are_those_of_one_more_window(spec, settings):
+    model = full_size(spec, settings | {"model.loop": "unroll", "model.depth": 4})
+
+    def counted(rows):
+        tokens = jax.ShapeDtypeStruct((rows, 128), jnp.int32)
+        run = jax.jit(lambda params, tokens: with_parameters(model, params)(tokens))
+        return run.lower(parameters(model), tokens).cost_analysis()["flops"]
+
+    assert 128 * model.inference_flops(128) == pytest.approx(counted(2) - counted(1), rel=0.1)
+
+
+def test_inference_flops_follow_the_loop_budget():
+    def flops(budget):
+        return full_size("looped:sudoku", {"model.loop_budget": budget}).inference_flops(81)
+
+    one_loop = 2 * 12 * 64**2 + 4 * 81 * 64  # The matrices, and attention's two products.
+    assert flops(24) - flops(4) == pytest.approx(20 * one_loop, rel=0.02)
+
+
 @pytest.mark.parametrize(("key", "values"), SWITCHES.items())
 def test_each_switch_changes_the_output(key, values):
     spec = "tim" if key in ("model.activation", "model.mlp_ratio") else "tis"

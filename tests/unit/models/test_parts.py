@@ -83,7 +83,7 @@ def test_low_rank_factors_are_treated_as_matrices(settings, corpus):
         Optimizer(spec, declared(model)).labels,
         pack(parameters(model), declared(model), "int8", 0),
     )
-    assert len(factors) == 12 and all(labels[name] == "matrices" for name in factors)
+    assert len(factors) == 14 and all(labels[name] == "matrices" for name in factors)
     assert all(stored[f"{name}:values"].dtype == np.int8 for name in factors)
 
 

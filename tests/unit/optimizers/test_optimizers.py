@@ -63,7 +63,8 @@ def test_muon_equals_that_of_optax(target):
 
 @pytest.mark.parametrize("name", ["adam", "adamw", "lion", "muon"])
 def test_the_first_update_of_each_optimizer(name, corpus):
-    config = tiny("tis", corpus, {"optimizer.name": name, "optimizer.learning_rate": 0.5})
+    settings = {"optimizer.name": name, "optimizer.learning_rate": 0.5, "optimizer.adam_ratio": 0.3}
+    config = tiny("tis", corpus, settings)
     tensors = {"w": Tensor((2, 8, 32), role="matrix"), "b": Tensor((8,))}
     optimizer = Optimizer(build_optimizer(config), tensors)
     rng = np.random.default_rng(0)

@@ -4,6 +4,8 @@ import pytest
 from helpers import SHORT, refuse, succeed
 from study_files import pretend, study_file, tasks_of
 
+from tidxflow.config import build_model
+from tidxflow.models import declared
 from tidxflow.studies import rows as rows_module
 from tidxflow.studies.definition import load_study
 from tidxflow.studies.rows import read_runs
@@ -13,7 +15,7 @@ from tidxflow.studies.rows import read_runs
 def test_a_matched_transformer_is_within_two_percent_by_its_formula(tmp_path, width):
     def by_hand(config):  # Two tables; in each layer attention, an MLP and two norms; a last norm.
         w, hidden = config.model.width, round(config.model.width * config.model.mlp_ratio)
-        return 2 * 256 * w + config.model.depth * (4 * w * w + 2 * w * hidden + 2 * w) + w
+        return 2 * 256 * w + config.model.depth * (4 * w * w + 3 * w * hidden + 2 * w) + w
 
     plain = {"config": "transformer", "model.conv": 0}
     variants = {
@@ -60,6 +62,8 @@ def control(**more):
         (control(evaluations={"x": {"loops": 8}}), "its depth cannot change"),
         (control(search=(1, 2)), "'a' has 0, 'b' has 2"),
         (control(group=["x"]), '"group" must be text'),
+        (control(match={"to": "a", "on": ["bytes", "parameters"]}), "on one size"),
+        (control(evaluations={"small": {"quantize": "int2"}}), "int2"),
         (control(match="a"), '"match" must be a dict'),
         (control(match={"to": "b", "on": "flops"}), "must match an earlier one"),
         (control(match={"to": "a", "on": "size"}), '"match" must be like'),
@@ -107,3 +111,25 @@ def test_a_search_picks_by_the_metric_and_carries_a_factor_over(tmp_path):
         *run.begin()
     }
     assert "--config.model.width=32" not in run.begin() and len({t.workdir for t in trials}) == 4
+
+
+def test_a_control_can_match_the_bytes_of_an_export(tmp_path):
+    def int4_data_bytes(
+        config,
+    ):  # Half a byte a weight, a float32 scale for 64, and the rest whole.
+        tensors = declared(build_model(config.model, 256)).values()
+        small = sum(tensor.size for tensor in tensors if tensor.role not in ("matrix", "table"))
+        large = sum(tensor.size for tensor in tensors) - small
+        return large * (0.5 + 4 / 64) + 4 * small
+
+    deep = {"config": "transformer", "model.depth": 8}
+    variants = {
+        "shallow": {"config": "transformer", "model.depth": 1},
+        "bytes": deep | {"match": {"to": "shallow", "on": "int4_bytes"}},
+        "parameters": deep | {"match": {"to": "shallow", "on": "parameters"}},
+    }
+    study_file(tmp_path, variants=variants)
+    configs = [v.config({}) for v in load_study(f"{tmp_path}/mine.py", {}).variants.values()]
+    shallow, by_bytes, by_parameters = map(int4_data_bytes, configs)
+    assert by_bytes == pytest.approx(shallow, rel=0.02)
+    assert by_parameters > by_bytes  # It has more norms and convolutions, which stay in float32.

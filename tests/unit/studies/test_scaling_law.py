@@ -79,7 +79,7 @@ def test_intervals_cover_the_truth_about_as_often_as_they_say(monkeypatch):
 
 
 def test_a_study_counts_what_loops_and_reports_the_law(tmp_path):
-    block = {"config": "transformer", "model.conv": 0, "model.depth": 4}
+    block = {"config": "transformer:relu2", "model.conv": 0, "model.depth": 4}
     shapes = {"plain": {}, "looped": {"model.sharing": "shared", "model.prelude": 1}}
     given = {
         f"{name} {width}": block | keys | {"model.width": width}

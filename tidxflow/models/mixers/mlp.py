@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 def gated_ratio(ungated_ratio: float, width: int) -> float:
     """The `mlp_ratio` at which SwiGLU's three matrices are about as large as an ungated MLP's two.
 
-    The hidden size is a multiple of a power of two, so that it splits over a mesh and fills tiles.
+    The hidden size is a multiple of a power of two, which suits tiles and most meshes.
     """
     unit = math.gcd(width, max(8, 2 ** (width.bit_length() - 5)))
     hidden = unit * round(2 / 3 * ungated_ratio * width / unit)
@@ -38,8 +38,8 @@ class MLP(Mixer):
     class Options(Mixer.Options):
         mlp_ratio: float = option(
             4.0,
-            "The MLP's hidden size, as a multiple of `model.width`. With `swiglu`, the default is "
-            "about two thirds as large, so that the MLP has as many parameters.",
+            "The MLP's hidden size, as a multiple of `model.width`. With the default recipe's "
+            "`swiglu`, it is about two thirds of this unless you set it, for as many parameters.",
             above=0,
             limit=1_000,
         )

@@ -87,6 +87,10 @@ class DepthRule(nnx.Module, Part):
         """How many calls of `advance` analysis follows."""
         return loops
 
+    def forward_passes(self, loops: int) -> int:
+        """The cost of inference, in forward passes of the block."""
+        return loops * len(self.stage_times)
+
     def training_passes(self, loops: int) -> int:
         """The cost of a training step, in forward passes of the block."""
         return 3 * loops * len(self.stage_times)

@@ -99,6 +99,10 @@ class FixedPoint(EquilibriumRule):
     def analysed_steps(self, loops: int) -> int:
         return self.max_steps
 
+    def forward_passes(self, loops: int) -> int:
+        """With the solver run to its limit."""
+        return self.max_steps
+
     def training_passes(self, loops: int) -> int:
         """With both solvers run to their limit."""
         return 2 * self.max_steps + 6
