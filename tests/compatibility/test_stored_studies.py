@@ -104,6 +104,7 @@ def test_the_last_run_gets_the_result_that_the_release_gave_it(half_done):
     assert new["floors"] == pytest.approx(expected["floors"])
     assert new["loss"] == pytest.approx(expected["loss"], abs=1e-3)
     scores = [row["evaluations"]["long"]["validation"] for row in (new, expected)]
+    assert scores[0].pop("flops_per_token") > 0  # The release did not record it.
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
     assert succeed(*WORDS, "--dry_run")["pending"] == 0
 
