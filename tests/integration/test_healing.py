@@ -40,9 +40,8 @@ def test_convert_writes_an_export_that_its_source_can_heal(unshared, corpus, tmp
         "--calibration_tokens=2048",
         "--eval_windows=0",
     )
-    assert (
-        result["block_parameters"] <= result["source_block_parameters"] / 2 < result["parameters"]
-    )
+    one_more_rank = 4 * (4 * (32 + 32) + 3 * (32 + 88))  # In four layers' attention and SwiGLU.
+    assert 0 <= result["source_block_parameters"] / 2 - result["block_parameters"] < one_more_rank
     assert (
         result["loss_before"] == succeed("eval", f"--workdir={unshared}")["loss"] < result["loss"]
     )
