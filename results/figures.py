@@ -1,6 +1,6 @@
 """The figures of the README, the docs and the paper, from the studies' rows."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from results.tables import (
+    DIFFICULTIES,
+    RESULTS,
     TRAINED_LENGTH,
+    by_budget,
     by_length,
     by_loops,
+    by_name,
     corpora,
     scores_of,
     study,
@@ -20,6 +24,7 @@ from results.tables import (
 from tidxflow.aliases import JsonObject
 from tidxflow.reporting.plots import label_lines, line_style, panels
 from tidxflow.studies.figures import draw_all, error_bar
+from tidxflow.studies.rows import RUNS_FILE, read_runs
 
 WIDTH = 7  # The paper's, in inches, so that letters keep their size.
 COLUMN = (WIDTH / 2 - 0.125, 2.6)
@@ -42,7 +47,7 @@ def _error_bars(panel: Axes, xs: Any, scores: Collection[JsonObject], **style: A
     return panel.errorbar(xs, means, errors, elinewidth=0.6, **style).lines[0]
 
 
-def _lines(panel: Axes, series: Iterable[dict[int, JsonObject]]) -> list[Line2D]:
+def _lines(panel: Axes, series: Iterable[Mapping[Any, JsonObject]]) -> list[Line2D]:
     """Draws each series a little to one side, so that no bar hides another."""
     lines = []
     for index, scores in enumerate(series):
@@ -61,7 +66,7 @@ def _label(panel: Axes, lines: list[Line2D], names: list[str]) -> None:
     label_lines(panel, lines, marked)
 
 
-def _log_ticks(panel: Axes, ticks: list[int]) -> None:
+def _log_ticks(panel: Axes, ticks: Sequence[float]) -> None:
     panel.set_xscale("log")
     panel.set_xticks(ticks, map(str, ticks))
     panel.set_xticks([], minor=True)
@@ -82,6 +87,41 @@ def reasoning() -> Figure:
     axes[0].set_ylabel("exact match, test split")
     axes[1].set_xlabel(f"length (trained on up to {TRAINED_LENGTH})")
     _label(axes[-1], lines, [task_and_model(name)[1] for name in names])
+    return figure
+
+
+def _puzzle_flops(name: str, difficulty: str, loops: int) -> float:
+    """A model's GFLOP for one puzzle."""
+    row = next(row for row in read_runs(RESULTS / "puzzles" / RUNS_FILE) if row["variant"] == name)
+    scores = row["evaluations"][f"{difficulty}, {loops} loops"]["validation"]
+    return scores["flops_per_token"] * row["settings"]["data.seq_len"] / 1e9
+
+
+def puzzles() -> Figure:
+    """Accuracy against test-time loops and against test-time FLOPs, for each difficulty."""
+    corpus = study("puzzles")
+    names = list(by_name(corpus))
+    figure, axes = panels(4, columns=4, size=(WIDTH / 4, 2.6))
+    for difficulty, on_loops, on_flops in zip(DIFFICULTIES, axes[:2], axes[2:], strict=True):
+        evaluations = by_budget(corpus, difficulty)
+        series = [scores_of(name, evaluations) for name in names]
+        lines = _lines(on_loops, series)
+        _log_ticks(on_loops, list(evaluations))
+        on_loops.set_xlabel("loops, or layers")
+
+        by_flops = [
+            {_puzzle_flops(name, difficulty, loops): score for loops, score in scores.items()}
+            for name, scores in zip(names, series, strict=True)
+        ]
+        _lines(on_flops, by_flops)
+        _log_ticks(on_flops, [0.01, 0.1, 1])
+        on_flops.set_xlabel("GFLOP a puzzle")
+        for panel in (on_loops, on_flops):
+            panel.set_ylim(-0.04, 1.04)
+            panel.set_title(difficulty, fontsize=10)
+            panel.tick_params(labelleft=panel is axes[0], labelsize=8)
+    axes[0].set_ylabel("puzzles entirely right")
+    figure.legend(lines, names, loc="outside lower center", ncols=3, frameon=False, fontsize=8)
     return figure
 
 
@@ -128,4 +168,4 @@ def scaling() -> Figure:
 
 def figures() -> dict[str, Figure]:
     """Returns every figure, by the name of its file."""
-    return {draw.__name__: draw() for draw in (headline, reasoning, elastic, scaling)}
+    return {draw.__name__: draw() for draw in (puzzles, headline, reasoning, elastic, scaling)}

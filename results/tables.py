@@ -9,7 +9,7 @@ from pathlib import Path
 from tidxflow.aliases import JsonObject
 from tidxflow.studies.markup import Table
 from tidxflow.studies.rows import RUNS_FILE, SEARCH_FILE, read_runs
-from tidxflow.studies.statistics import analyse
+from tidxflow.studies.statistics import analyse, compare_all
 from tidxflow.studies.tables import NOT_SIGNIFICANT, estimates, interval, number, seeds
 
 RESULTS = Path(__file__).parent
@@ -32,6 +32,7 @@ SCARCE_QUESTIONS = {
     "Generated weights": [("tim", "node"), ("tis", "node")],
 }
 TRAINED_LENGTH = 8  # In the reasoning study.
+DIFFICULTIES = ("easy", "hard")  # In the puzzle study.
 # The validation losses that zaphrode/qkvflow reports.
 PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
 
@@ -48,11 +49,13 @@ def study(name: str) -> JsonObject:
     return corpus
 
 
-def _by_name(corpus: JsonObject) -> dict[str, JsonObject]:
+def by_name(corpus: JsonObject) -> dict[str, JsonObject]:
+    """Returns the variants of a corpus or of an evaluation."""
     return {variant["variant"]: variant for variant in corpus["variants"]}
 
 
-def _pairs(corpus: JsonObject) -> dict[tuple[str, str], JsonObject]:
+def by_pair(corpus: JsonObject) -> dict[tuple[str, str], JsonObject]:
+    """Returns its comparisons A - B, by the names of A and B."""
     return {(pair["a"], pair["b"]): pair for pair in corpus["comparisons"]}
 
 
@@ -79,7 +82,7 @@ def losses(corpus: JsonObject) -> Table:
     if has_test_loss:
         header.append("Test")
     rows = [header]
-    for name, variant in _by_name(corpus).items():
+    for name, variant in by_name(corpus).items():
         row = [name, number(variant["parameters"], ",.0f"), _teraflops(variant), seeds(variant)]
         row += [number(variant["mean"]), interval(variant["ci95"])]
         if has_test_loss:
@@ -101,7 +104,7 @@ def _verdict(pair: JsonObject) -> str:
 
 def questions(corpus: JsonObject, asked: Questions) -> Table:
     """The report's own tests, so Holm's correction is over all pairs and not only these."""
-    pairs = _pairs(corpus)
+    pairs = by_pair(corpus)
     rows = [["Question", "A", "B", "A - B", "95% t-interval", "Holm p", "Lower"]]
     for question, names in asked.items():
         for a, b in names:
@@ -114,7 +117,7 @@ def questions(corpus: JsonObject, asked: Questions) -> Table:
 def reference(corpus: JsonObject) -> Table:
     """The published losses beside those of causal versions."""
     rows = [["Model", "Published, with the future visible", "Causal"]]
-    for name, variant in _by_name(corpus).items():
+    for name, variant in by_name(corpus).items():
         rows.append([name, number(PUBLISHED[name]), number(variant["mean"])])
     rows.append(["3-gram", "", number(corpus["variants"][0]["floors"]["3"])])
     for name, loss in _best_ngrams(corpus).items():
@@ -127,67 +130,8 @@ def _mean_and_sd(variant: JsonObject) -> str:
     return f"{text}, {len(variant['failed'])} failed" if variant["failed"] else text
 
 
-def _significant_orders(corpus: JsonObject, variants: dict[str, JsonObject]) -> str:
-    """Lists the significant differences among `variants`, as "transformer < tis, tim"."""
-    higher_by_lower: dict[str, list[str]] = {}
-    for pair in corpus["comparisons"]:
-        if pair["lower"] in variants:
-            (higher,) = {pair["a"], pair["b"]} - {pair["lower"]}
-            lower_model = variants[pair["lower"]]["model"]
-            higher_by_lower.setdefault(lower_model, []).append(variants[higher]["model"])
-    orders = [f"{lower} < {', '.join(higher)}" for lower, higher in higher_by_lower.items()]
-    return "; ".join(orders) or NOT_SIGNIFICANT
-
-
-def settings() -> Table:
-    """A row for each size, length and corpus."""
-    models = ("tis", "tim", "transformer")
-    rows = [["Setting", *models, "Best n-gram", "Lower < higher"]]
-    for corpus in (*corpora("shapes"), *corpora("lengths"), *corpora("datasets")):
-        groups: dict[str | None, dict[str, JsonObject]] = {}
-        for name, variant in _by_name(corpus).items():
-            groups.setdefault(variant["group"], {})[name] = variant
-        for group, variants in groups.items():
-            by_model = {variant["model"]: variant for variant in variants.values()}
-            row = [group or f"{corpus['corpus']}, {corpus['tokenizer']}"]
-            row += [_mean_and_sd(by_model[model]) for model in models]
-            row.append(number(by_model["tis"]["best_ngram_loss"]))
-            row.append(_significant_orders(corpus, variants))
-            rows.append(row)
-    return rows
-
-
-def transfer() -> Table:
-    """Losses on Penn Treebank, by how each model started."""
-    (corpus,) = (corpus for corpus in corpora("transfer") if corpus["corpus"] == "ptb")
-    variants = _by_name(corpus)
-    rows = [["Model", "from scratch", "fine-tuned", "LoRA"]]
-    for model in ("tis", "transformer"):
-        names = [f"{model} {start}" for start in ("afresh", "fine-tuned", "LoRA")]
-        rows.append([model, *(_mean_and_sd(variants[name]) for name in names)])
-    return rows
-
-
 def _star(pair: JsonObject) -> str:
     return "*" if pair["lower"] else ""
-
-
-def ablations(corpus: JsonObject) -> Table:
-    """Each variant's loss minus that of `tis`, with a star if the difference is significant."""
-    variants = _by_name(corpus)
-    pairs = _pairs(corpus)
-    changes: dict[str, list[str]] = {}
-    for name, variant in variants.items():
-        if not variant["group"]:
-            continue
-        pair = pairs.get(("tis", name))
-        change = f"{-pair['difference']:+.3f}{_star(pair)}" if pair else "n/a"
-        if variant["failed"]:
-            change += f" ({len(variant['failed'])} failed)"
-        value = name.partition("=")[2]
-        changes.setdefault(variant["group"], []).append(f"{value}: {change}")
-    header = ["Key", f"Change in loss from tis, whose loss is {_mean_and_sd(variants['tis'])}"]
-    return [header, *([key, "; ".join(values)] for key, values in changes.items())]
 
 
 def by_length(task: JsonObject) -> dict[int, JsonObject]:
@@ -209,9 +153,9 @@ def task_and_model(variant: str) -> list[str]:
 def scores_of(variant: str, evaluations: dict[int, JsonObject]) -> dict[int, JsonObject]:
     """Returns one variant's scores in those of the evaluations that it had."""
     return {
-        key: _by_name(evaluation)[variant]
+        key: by_name(evaluation)[variant]
         for key, evaluation in evaluations.items()
-        if variant in _by_name(evaluation)
+        if variant in by_name(evaluation)
     }
 
 
@@ -220,7 +164,7 @@ def reasoning(tasks: list[JsonObject]) -> Table:
     lengths = list(by_length(tasks[0]))
     rows = [["Task", "Model", "Parameters", *(f"Length {length}" for length in lengths)]]
     for task in tasks:
-        for name, variant in _by_name(task).items():
+        for name, variant in by_name(task).items():
             scores = scores_of(name, by_length(task)).values()
             if len(scores) < len(lengths) or any(score["n"] != variant["n"] for score in scores):
                 raise SystemExit(f"Only some seeds of {name} have every test score.")
@@ -238,9 +182,9 @@ def reasoning_questions(tasks: list[JsonObject]) -> Table:
     lengths = [length for length in by_length(tasks[0]) if length > TRAINED_LENGTH]
     rows = [["Task", "Lead of looped over", *(f"Length {length}" for length in lengths)]]
     for task in tasks:
-        looped, *others = _by_name(task)
+        looped, *others = by_name(task)
         for other in others:
-            pairs = [_pairs(by_length(task)[length])[looped, other] for length in lengths]
+            pairs = [by_pair(by_length(task)[length])[looped, other] for length in lengths]
             rows.append([*task_and_model(other), *map(_starred_difference, pairs)])
     return rows
 
@@ -259,7 +203,7 @@ def elastic(corpus: JsonObject) -> Table:
     """Each model's validation and test loss, at each loop count that it was scored at."""
     loop_counts = list(by_loops(corpus))
     rows = [["Model", "TFLOP", *(f"{loops} loops" for loops in loop_counts)]]
-    for name, variant in _by_name(corpus).items():
+    for name, variant in by_name(corpus).items():
         validation = scores_of(name, by_loops(corpus, "validation"))
         test = scores_of(name, by_loops(corpus, "test"))
         scores = [*validation.values(), *test.values()]
@@ -280,9 +224,84 @@ def elastic_questions(corpus: JsonObject) -> Table:
     for other in ("trained at each", "trained at 4", "elastic, time constant"):
         row = [other]
         for loops, evaluation in evaluations.items():
-            pair = _pairs(evaluation).get(("elastic", other.replace("each", str(loops))))
+            pair = by_pair(evaluation).get(("elastic", other.replace("each", str(loops))))
             row.append(_starred_difference(pair) if pair else "")
         rows.append(row)
+    return rows
+
+
+def by_budget(corpus: JsonObject, difficulty: str) -> dict[int, JsonObject]:
+    """The puzzle study's evaluations on puzzles of one difficulty, by ascending loop count."""
+    evaluations = {
+        int(evaluation["name"].split()[1]): evaluation
+        for evaluation in corpus["evaluations"]
+        if evaluation["split"] == "validation" and str(evaluation["name"]).startswith(difficulty)
+    }
+    return dict(sorted(evaluations.items()))
+
+
+def puzzles(corpus: JsonObject) -> Table:
+    """The share of puzzles that each model gets entirely right, at each loop count."""
+    budgets = list(by_budget(corpus, DIFFICULTIES[0]))
+    rows = [["Puzzles", "Model", "Parameters", *(f"{loops} loops" for loops in budgets)]]
+    for difficulty in DIFFICULTIES:
+        for name, variant in by_name(corpus).items():
+            scores = scores_of(name, by_budget(corpus, difficulty))
+            if variant["failed"] or any(score["n"] != variant["n"] for score in scores.values()):
+                raise SystemExit(f"Only some seeds of {name} have every score.")
+            cells = {loops: _mean_and_sd(score | {"failed": []}) for loops, score in scores.items()}
+            row = [difficulty, name, number(variant["parameters"], ",.0f")]
+            rows.append([*row, *(cells.get(loops, "") for loops in budgets)])
+    return rows
+
+
+def puzzle_leads(corpus: JsonObject, difficulty: str, budget: int) -> dict[str, JsonObject]:
+    """Tests `looped` against each other model, all at the most loops that they have in `budget`."""
+    entries = []
+    for name in by_name(corpus):
+        scores = scores_of(name, by_budget(corpus, difficulty))
+        entries.append(scores[max(loops for loops in scores if loops <= budget)])
+    return {pair["b"]: pair for pair in compare_all(entries, "values") if pair["a"] == "looped"}
+
+
+def puzzle_questions(corpus: JsonObject) -> Table:
+    """The lead of `looped`, at equal test-time compute and with the largest budget."""
+    fewest, *_, most = by_budget(corpus, DIFFICULTIES[0])
+    columns = {
+        f"Easy, {fewest} loops": puzzle_leads(corpus, "easy", fewest),
+        f"Easy, up to {most}": puzzle_leads(corpus, "easy", most),
+        f"Hard, up to {most}": puzzle_leads(corpus, "hard", most),
+    }
+    rows = [["Lead of looped over", *columns]]
+    for other in list(by_name(corpus))[1:]:
+        rows.append([other, *(_starred_difference(leads[other]) for leads in columns.values())])
+    return rows
+
+
+def puzzle_trials(corpus: JsonObject) -> Table:
+    """The share of validation puzzles that each trial of the puzzle study got right."""
+    scores = {
+        (row["variant"], row["learning_rate"]): row["exact_match"]
+        for row in read_runs(RESULTS / "puzzles" / SEARCH_FILE)
+    }
+    rates = sorted({rate for _, rate in scores})
+    rows = [["Learning rate", *map(str, rates)]]
+    for name in by_name(corpus):
+        rows.append([name, *(number(scores[name, rate]) for rate in rates)])
+    return rows
+
+
+def kv_sharing(corpus: JsonObject) -> Table:
+    """Each kind of cache, and its loss minus that of the first."""
+    (baseline, *_) = variants = by_name(corpus)
+    rows = [["Keys and values", "TFLOP", "Validation", "Change"]]
+    for name, variant in variants.items():
+        change = ""
+        if pair := by_pair(corpus).get((baseline, name)):
+            low, high = pair["ci95"]
+            reversed_pair = pair | {"difference": -pair["difference"], "ci95": [-high, -low]}
+            change = _starred_difference(reversed_pair)
+        rows.append([name, _teraflops(variant), _mean_and_sd(variant), change])
     return rows
 
 
@@ -294,7 +313,7 @@ def decays(corpus: JsonObject) -> Table:
     }
     grid = sorted({decay for _, decay in trial_losses})
     rows = [["Weight decay", *map(str, grid)]]
-    for name in _by_name(corpus):
+    for name in by_name(corpus):
         rows.append([name, *(number(trial_losses[name, decay]) for decay in grid)])
     return rows
 
@@ -311,7 +330,7 @@ def law(fit: JsonObject) -> Table:
 
 def held_out(corpus: JsonObject) -> Table:
     """The scaling law's predictions for the variants that it was not fitted to."""
-    variants = _by_name(corpus)
+    variants = by_name(corpus)
     rows = [
         ["Held out", "Predicted", "95% prediction interval", "Validation", "95% t-interval", "Test"]
     ]
@@ -331,6 +350,10 @@ def tables() -> dict[str, Table]:
         "questions": questions(study("headline"), QUESTIONS),
         "reasoning": reasoning(corpora("reasoning")),
         "reasoning_questions": reasoning_questions(corpora("reasoning")),
+        "puzzles": puzzles(study("puzzles")),
+        "puzzle_questions": puzzle_questions(study("puzzles")),
+        "puzzle_trials": puzzle_trials(study("puzzles")),
+        "kv_sharing": kv_sharing(study("kv_sharing")),
         "elastic": elastic(study("elastic")),
         "elastic_questions": elastic_questions(study("elastic")),
         "decays": decays(study("scarce")),
@@ -340,8 +363,4 @@ def tables() -> dict[str, Table]:
         "held_out": held_out(study("scaling")),
         "reference": reference(study("reference")),
         "one_recipe": losses(study("one_recipe")),
-        "baselines": losses(study("baselines")),
-        "ablations": ablations(study("ablations")),
-        "settings": settings(),
-        "transfer": transfer(),
     }

@@ -39,10 +39,33 @@ def test_parameter_counts():
 
 def test_the_results_tables_are_generated_from_the_runs():
     publish = runpy.run_path(str(ROOT / "results" / "publish.py"))
-    tables = publish["tables"]()
+    blocks = publish["blocks"]()
     for page in publish["PAGES"]:
-        assert "results/publish.py: headline" in page.read_text()
-        assert page.read_text() == publish["filled"](page, tables), "run results/publish.py"
+        assert "<!-- results/publish.py: " in page.read_text()
+        assert page.read_text() == publish["filled"](page, blocks), "run results/publish.py"
+
+
+def figures_in(text):
+    """Numbers with a decimal point, a thousands comma or a percent sign."""
+    return set(re.findall(r"\d+(?:[.,]\d+)+%?|\d+%", text.replace(r"\%", "%")))
+
+
+def test_the_papers_prose_types_no_result():
+    settings = {"0.1", "0.8", "0.9", "3%", "60%", "0.005", "0.04", "0.02", "0.006", "0.01", "0.5"}
+    sizes = {"1,000", "2,000", "3,000", "1,024", "64,000"}
+    statistics = {"0.05", "95%", "2%"}
+    cited = {"0.46", "0.55%"}
+    body = (ROOT / "paper" / "paper.tex").read_text().partition(r"\begin{document}")[2]
+    assert figures_in(body) <= settings | sizes | statistics | cited, r"use \result{NAME}"
+
+
+def test_the_readmes_other_figures_are_the_manuals():
+    readme = (ROOT / "README.md").read_text()
+    typed = re.sub(r"<!-- results/publish.py.*?<!-- end -->|```.*?```", "", readme, flags=re.S)
+    pages = [(ROOT / "docs" / name).read_text() for name in ("performance.md", "reasoners.md")]
+    versions = {"3.11", "2.0"}  # Of Python and of the licence.
+    assert figures_in(typed) - versions <= figures_in("".join(pages))
+    assert not figures_in((ROOT / "results" / "findings.md").read_text())
 
 
 def test_each_answer_quotes_a_figure_and_its_interval_from_a_table():

@@ -38,9 +38,13 @@ def to_markdown(table: Table) -> str:
     return "".join([header, rule, *body])
 
 
+def latex_text(text: str) -> str:
+    """Escapes text for LaTeX."""
+    return text.translate(str.maketrans(_LATEX_ESCAPES))
+
+
 def _latex_row(row: Sequence[str]) -> str:
-    escapes = str.maketrans(_LATEX_ESCAPES)
-    return " & ".join(cell.translate(escapes) for cell in row) + r" \\"
+    return " & ".join(map(latex_text, row)) + r" \\"
 
 
 def _alignment(column: Sequence[str]) -> str:

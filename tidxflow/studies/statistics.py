@@ -144,7 +144,7 @@ def _compare_costs(a: JsonObject, b: JsonObject) -> JsonObject:
     return {"equal": equal, "mismatch": mismatch}
 
 
-def _comparisons(variants: list[JsonObject], values_key: str) -> list[JsonObject]:
+def compare_all(variants: list[JsonObject], values_key: str) -> list[JsonObject]:
     """Tests each pair within a group. A variant with no group is compared with every other."""
     pairs = []
     with_results = [variant for variant in variants if variant["n"]]
@@ -183,7 +183,7 @@ def _evaluation(by_variant: RowsByVariant, name: str | None, split: str, metric:
         if values:
             entry = {"variant": variant, "group": rows[0].get("group"), "values": values}
             variants.append(entry | summarise(list(values.values())))
-    pairs = _comparisons(variants, "values")
+    pairs = compare_all(variants, "values")
     for pair in pairs:
         pair["better"] = _better(pair, metric)
     result: JsonObject = {"name": name, "split": split, "metric": metric}
@@ -229,7 +229,7 @@ def analyse(rows: list[Row]) -> list[JsonObject]:
         variants = [_summarise_variant(name, runs) for name, runs in by_variant.items()]
         table = {key: example.get(key) for key in ("corpus", "corpus_fingerprint", "tokenizer")}
         table["variants"] = variants
-        table["comparisons"] = _comparisons(variants, "losses")
+        table["comparisons"] = compare_all(variants, "losses")
         table["evaluations"] = list(_evaluations(by_variant))
         table["fit"] = fit(variants)
         tables.append(table)
