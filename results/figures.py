@@ -12,7 +12,6 @@ from results.tables import (
     DIFFICULTIES,
     RESULTS,
     TRAINED_LENGTH,
-    by_budget,
     by_length,
     by_loops,
     by_name,
@@ -103,7 +102,7 @@ def puzzles() -> Figure:
     names = list(by_name(corpus))
     figure, axes = panels(4, columns=4, size=(WIDTH / 4, 2.6))
     for difficulty, on_loops, on_flops in zip(DIFFICULTIES, axes[:2], axes[2:], strict=True):
-        evaluations = by_budget(corpus, difficulty)
+        evaluations = by_loops(corpus, kind=difficulty)
         series = [scores_of(name, evaluations) for name in names]
         lines = _lines(on_loops, series)
         _log_ticks(on_loops, list(evaluations))

@@ -2,9 +2,8 @@
 
 from results.tables import (
     PUBLISHED,
-    RESULTS,
     TRAINED_LENGTH,
-    by_budget,
+    WEIGHT_DECAY,
     by_length,
     by_loops,
     by_name,
@@ -13,9 +12,10 @@ from results.tables import (
     puzzle_leads,
     scores_of,
     study,
+    trial_scores,
 )
 from tidxflow.aliases import JsonObject
-from tidxflow.studies.rows import SEARCH_FILE, read_runs
+from tidxflow.studies.search import LEARNING_RATE
 from tidxflow.studies.tables import estimates, interval
 
 Quotes = dict[str, str]
@@ -36,7 +36,7 @@ def _puzzles() -> Quotes:
     variants = by_name(corpus)
 
     def solved(name: str, difficulty: str, loops: int) -> str:
-        return f"{scores_of(name, by_budget(corpus, difficulty))[loops]['mean']:.0%}"
+        return f"{scores_of(name, by_loops(corpus, kind=difficulty))[loops]['mean']:.0%}"
 
     index = puzzle_leads(corpus, "hard", 128)["looped, time index"]
     return {
@@ -91,8 +91,8 @@ def _reasoning() -> Quotes:
     deep_scores = scores_of(deep, by_length(task))
     by_seed = deep_scores[TRAINED_LENGTH]["values"]
     best_seed = max(by_seed, key=by_seed.get)
-    trials = read_runs(RESULTS / "reasoning" / SEARCH_FILE)
-    deep_trials = sorted(row["exact_match"] for row in trials if row["variant"] == deep)
+    by_rate = trial_scores("reasoning", LEARNING_RATE, "exact_match")[deep]
+    *_, quarter_rate, half_rate, _chosen = sorted(by_rate)
     sizes = {name: variant["parameters"] for name, variant in by_name(task).items()}
     return {
         "products_of_16": f"{scores[16]['mean']:.1%}",
@@ -101,7 +101,7 @@ def _reasoning() -> Quotes:
         "unshared_products_of_16": f"{deep_scores[16]['mean']:.0%}",
         "index_extra_parameters": f"{sizes[indexed] / sizes[looped] - 1:.0%}",
         "deep_over_looped": f"{sizes[deep] / sizes[looped]:.0f}",
-        "deep_lower_trials": f"{deep_trials[-3]:.2f}",
+        "deep_lower_trials": f"{min(by_rate[quarter_rate], by_rate[half_rate]):.2f}",
         "deep_best_seed_at_12": f"{deep_scores[12]['values'][best_seed]:.3f}",
     }
 
@@ -126,10 +126,7 @@ def _elastic() -> Quotes:
 
 
 def _scarce() -> Quotes:
-    by_decay: dict[str, dict[float, float]] = {}
-    for row in read_runs(RESULTS / "scarce" / SEARCH_FILE):
-        decay = row["search_values"]["optimizer.weight_decay"]
-        by_decay.setdefault(row["variant"], {})[decay] = row["loss"]
+    by_decay = trial_scores("scarce", WEIGHT_DECAY, "loss")
     factors = [min(losses, key=losses.__getitem__) / _DEFAULT_DECAY for losses in by_decay.values()]
     gains = [losses[_DEFAULT_DECAY] - min(losses.values()) for losses in by_decay.values()]
     means = [variant["mean"] for variant in study("scarce")["variants"]]

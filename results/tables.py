@@ -9,6 +9,7 @@ from pathlib import Path
 from tidxflow.aliases import JsonObject
 from tidxflow.studies.markup import Table
 from tidxflow.studies.rows import RUNS_FILE, SEARCH_FILE, read_runs
+from tidxflow.studies.search import LEARNING_RATE
 from tidxflow.studies.statistics import analyse, compare_all
 from tidxflow.studies.tables import NOT_SIGNIFICANT, estimates, interval, number, seeds
 
@@ -33,6 +34,7 @@ SCARCE_QUESTIONS = {
 }
 TRAINED_LENGTH = 8  # In the reasoning study.
 DIFFICULTIES = ("easy", "hard")  # In the puzzle study.
+WEIGHT_DECAY = "optimizer.weight_decay"
 # The validation losses that zaphrode/qkvflow reports.
 PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
 
@@ -189,13 +191,15 @@ def reasoning_questions(tasks: list[JsonObject]) -> Table:
     return rows
 
 
-def by_loops(corpus: JsonObject, split: str = "validation") -> dict[int, JsonObject]:
-    """The elastic study's evaluations on one split, by ascending loop count."""
-    evaluations = {
-        int(evaluation["name"].split()[0]): evaluation
-        for evaluation in corpus["evaluations"]
-        if evaluation["split"] == split
-    }
+def by_loops(
+    corpus: JsonObject, split: str = "validation", kind: str = ""
+) -> dict[int, JsonObject]:
+    """The evaluations on one split that are named "KIND… N loops", by ascending loop count."""
+    evaluations = {}
+    for evaluation in corpus["evaluations"]:
+        name = evaluation["name"]
+        if evaluation["split"] == split and name and name.startswith(kind):
+            evaluations[int(name.split()[-2])] = evaluation
     return dict(sorted(evaluations.items()))
 
 
@@ -230,23 +234,13 @@ def elastic_questions(corpus: JsonObject) -> Table:
     return rows
 
 
-def by_budget(corpus: JsonObject, difficulty: str) -> dict[int, JsonObject]:
-    """The puzzle study's evaluations on puzzles of one difficulty, by ascending loop count."""
-    evaluations = {
-        int(evaluation["name"].split()[1]): evaluation
-        for evaluation in corpus["evaluations"]
-        if evaluation["split"] == "validation" and str(evaluation["name"]).startswith(difficulty)
-    }
-    return dict(sorted(evaluations.items()))
-
-
 def puzzles(corpus: JsonObject) -> Table:
     """The share of puzzles that each model gets entirely right, at each loop count."""
-    budgets = list(by_budget(corpus, DIFFICULTIES[0]))
+    budgets = list(by_loops(corpus, kind=DIFFICULTIES[0]))
     rows = [["Puzzles", "Model", "Parameters", *(f"{loops} loops" for loops in budgets)]]
     for difficulty in DIFFICULTIES:
         for name, variant in by_name(corpus).items():
-            scores = scores_of(name, by_budget(corpus, difficulty))
+            scores = scores_of(name, by_loops(corpus, kind=difficulty))
             if variant["failed"] or any(score["n"] != variant["n"] for score in scores.values()):
                 raise SystemExit(f"Only some seeds of {name} have every score.")
             cells = {loops: _mean_and_sd(score | {"failed": []}) for loops, score in scores.items()}
@@ -259,14 +253,14 @@ def puzzle_leads(corpus: JsonObject, difficulty: str, budget: int) -> dict[str, 
     """Tests `looped` against each other model, all at the most loops that they have in `budget`."""
     entries = []
     for name in by_name(corpus):
-        scores = scores_of(name, by_budget(corpus, difficulty))
+        scores = scores_of(name, by_loops(corpus, kind=difficulty))
         entries.append(scores[max(loops for loops in scores if loops <= budget)])
     return {pair["b"]: pair for pair in compare_all(entries, "values") if pair["a"] == "looped"}
 
 
 def puzzle_questions(corpus: JsonObject) -> Table:
     """The lead of `looped`, at equal test-time compute and with the largest budget."""
-    fewest, *_, most = by_budget(corpus, DIFFICULTIES[0])
+    fewest, *_, most = by_loops(corpus, kind=DIFFICULTIES[0])
     columns = {
         f"Easy, {fewest} loops": puzzle_leads(corpus, "easy", fewest),
         f"Easy, up to {most}": puzzle_leads(corpus, "easy", most),
@@ -278,22 +272,10 @@ def puzzle_questions(corpus: JsonObject) -> Table:
     return rows
 
 
-def puzzle_trials(corpus: JsonObject) -> Table:
-    """The share of validation puzzles that each trial of the puzzle study got right."""
-    scores = {
-        (row["variant"], row["learning_rate"]): row["exact_match"]
-        for row in read_runs(RESULTS / "puzzles" / SEARCH_FILE)
-    }
-    rates = sorted({rate for _, rate in scores})
-    rows = [["Learning rate", *map(str, rates)]]
-    for name in by_name(corpus):
-        rows.append([name, *(number(scores[name, rate]) for rate in rates)])
-    return rows
-
-
 def kv_sharing(corpus: JsonObject) -> Table:
     """Each kind of cache, and its loss minus that of the first."""
-    (baseline, *_) = variants = by_name(corpus)
+    variants = by_name(corpus)
+    baseline = next(iter(variants))
     rows = [["Keys and values", "TFLOP", "Validation", "Change"]]
     for name, variant in variants.items():
         change = ""
@@ -305,16 +287,22 @@ def kv_sharing(corpus: JsonObject) -> Table:
     return rows
 
 
-def decays(corpus: JsonObject) -> Table:
-    """The validation loss of each trial of the scarce study."""
-    trial_losses = {
-        (row["variant"], row["search_values"]["optimizer.weight_decay"]): row["loss"]
-        for row in read_runs(RESULTS / "scarce" / SEARCH_FILE)
-    }
-    grid = sorted({decay for _, decay in trial_losses})
-    rows = [["Weight decay", *map(str, grid)]]
-    for name in by_name(corpus):
-        rows.append([name, *(number(trial_losses[name, decay]) for decay in grid)])
+def trial_scores(name: str, key: str, metric: str) -> dict[str, dict[float, float]]:
+    """A study's trials: each variant's score, by the value of the config key that was searched."""
+    scores: dict[str, dict[float, float]] = {}
+    for row in read_runs(RESULTS / name / SEARCH_FILE):
+        values = {LEARNING_RATE: row["learning_rate"]} | row.get("search_values", {})
+        scores.setdefault(row["variant"], {})[values[key]] = row[metric]
+    return scores
+
+
+def trials(name: str, title: str, key: str, metric: str) -> Table:
+    """The validation score of each of a study's trials."""
+    scores = trial_scores(name, key, metric)
+    grid = sorted({value for by_value in scores.values() for value in by_value})
+    rows = [[title, *map(str, grid)]]
+    for variant in by_name(study(name)):
+        rows.append([variant, *(number(scores[variant][value]) for value in grid)])
     return rows
 
 
@@ -352,11 +340,11 @@ def tables() -> dict[str, Table]:
         "reasoning_questions": reasoning_questions(corpora("reasoning")),
         "puzzles": puzzles(study("puzzles")),
         "puzzle_questions": puzzle_questions(study("puzzles")),
-        "puzzle_trials": puzzle_trials(study("puzzles")),
+        "puzzle_trials": trials("puzzles", "Learning rate", LEARNING_RATE, "exact_match"),
         "kv_sharing": kv_sharing(study("kv_sharing")),
         "elastic": elastic(study("elastic")),
         "elastic_questions": elastic_questions(study("elastic")),
-        "decays": decays(study("scarce")),
+        "decays": trials("scarce", "Weight decay", WEIGHT_DECAY, "loss"),
         "scarce": losses(study("scarce")),
         "scarce_questions": questions(study("scarce"), SCARCE_QUESTIONS),
         "law": law(study("scaling")["fit"]),

@@ -40,8 +40,8 @@ def test_parameter_counts():
 def test_the_results_tables_are_generated_from_the_runs():
     publish = runpy.run_path(str(ROOT / "results" / "publish.py"))
     blocks = publish["blocks"]()
-    for page in publish["PAGES"]:
-        assert "<!-- results/publish.py: " in page.read_text()
+    for page, name in zip(publish["PAGES"], ("findings", "headline", "kv_sharing"), strict=True):
+        assert f"results/publish.py: {name}" in page.read_text()
         assert page.read_text() == publish["filled"](page, blocks), "run results/publish.py"
 
 

@@ -114,9 +114,8 @@ def test_a_search_picks_by_the_metric_and_carries_a_factor_over(tmp_path):
 
 
 def test_a_control_can_match_the_bytes_of_an_export(tmp_path):
-    def int4_data_bytes(
-        config,
-    ):  # Half a byte a weight, a float32 scale for 64, and the rest whole.
+    def int4_data_bytes(config):
+        """Half a byte a weight, a float32 scale for 64, and the rest whole."""
         tensors = declared(build_model(config.model, 256)).values()
         small = sum(tensor.size for tensor in tensors if tensor.role not in ("matrix", "table"))
         large = sum(tensor.size for tensor in tensors) - small
