@@ -20,6 +20,7 @@ from tidxflow.config import DataConfig
 from tidxflow.data import prepare
 from tidxflow.data.sources import download
 from tidxflow.data.sources import named as corpora
+from tidxflow.data.text import Piece
 
 BODY = prose(300).replace("\n", " \r\n").encode()
 
@@ -215,6 +216,22 @@ def test_any_tfds_text_set(folders, offline):
     assert sizes(data_config(name="tfds:with_dev", text_field="tale")) == [50 * 8, 50 * 8]
     assert "optional extra" in refuse("prepare", "--config.data.name=tfds:needs_tensorflow")
     assert "TFDS catalog" in refuse("prepare", "--config.data.name=tfds:no_such_set")
+
+
+def test_a_corpus_that_another_process_prepares_meanwhile_is_read(folders, offline, monkeypatch):
+    from tidxflow.data.sources import tensorflow_datasets as module
+
+    readers = {"train": lambda: iter([Piece("otters "), Piece("swim")])}
+    prepare_builder = module._prepare
+
+    def after_another_process(builder, messages):
+        other = module.TidxflowText(readers, data_dir=builder.data_dir_root)
+        prepare_builder(other, messages)
+        prepare_builder(builder, messages)
+
+    monkeypatch.setattr(module, "_prepare", after_another_process)
+    read = module.build("otters", ["checksum"], readers)["train"]
+    assert "".join(piece.text for piece in read()) == "otters swim"
 
 
 def test_enwik8_is_split_by_bytes_between_characters(folders, offline, monkeypatch):

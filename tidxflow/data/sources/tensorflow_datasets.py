@@ -53,6 +53,11 @@ def _prepare(builder: Any, messages: Any) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # TFDS prints to standard output, which is for results.
     with FileLock(folder / f"{builder.name}.lock"), contextlib.redirect_stdout(messages):
+        if builder.is_prepared():
+            # A builder reads its splits only when it is made, and another process may have
+            # finished preparing them since.
+            builder.info.read_from_directory(builder.data_dir)
+            return
         builder.download_and_prepare(
             download_config=tfds.download.DownloadConfig(try_download_gcs=False)
         )
@@ -143,8 +148,7 @@ def catalog_corpus(config: DataConfig) -> Source:
 
     def splits() -> dict[str, Reader]:
         with _as_user_error(config.name):
-            if not builder.is_prepared():
-                _prepare(builder, sys.stderr)
+            _prepare(builder, sys.stderr)
         names = _split_names(list(builder.info.splits))
         if "train" not in names:
             raise UserError(f"{config.name} has no train split, only {list(builder.info.splits)}.")
