@@ -1,4 +1,4 @@
-"""Skipped steps, milestones, the z-loss and late looping, in whole runs."""
+"""Skipped steps, milestones, the z-loss, quantisation noise and late looping, in whole runs."""
 
 import dataclasses
 import shutil
@@ -98,6 +98,24 @@ def test_the_z_loss_lowers_the_normaliser(corpus, tmp_path):
         return rows(workdir)[-1]["train/z_loss"]
 
     assert last_z_loss(1.0) < 0.8 * last_z_loss(1e-9)
+
+
+@pytest.mark.slow
+def test_quantization_noise_is_in_the_gradient_alone_on_any_mesh(corpus, tmp_path):
+    def train(name, settings):
+        settings = FINAL_ONLY | {"train.log_every": 1} | settings
+        summary = tidxflow.train(tiny("looped", corpus, settings), tmp_path / name)
+        return summary["loss"], [row["train/loss"] for row in rows(tmp_path / name)]
+
+    noise = {"train.quantization_noise": "int4"}
+    still = {"optimizer.learning_rate": 1e-12}
+    clean_score, clean_losses = train("clean", still)
+    noisy_score, noisy_losses = train("noisy", still | noise)
+    assert noisy_score == pytest.approx(clean_score, abs=1e-6)
+    assert np.abs(np.subtract(noisy_losses, clean_losses)).mean() > 1e-3
+
+    _, sharded_losses = train("sharded", still | noise | {"mesh.data": 2, "mesh.fsdp": 2})
+    assert sharded_losses == pytest.approx(noisy_losses, abs=1e-5)
 
 
 @pytest.mark.slow

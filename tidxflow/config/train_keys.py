@@ -88,6 +88,12 @@ class TrainConfig:
         "logits from drifting. 1e-4 is usual. 0 leaves it out.",
         least=0,
     )
+    quantization_noise: str = key(
+        "none",
+        "Train on weights with noise as large as the rounding of an export of this type, so that "
+        "such an export loses less. Evaluation and checkpoints have no noise.",
+        ("none", "int8", "int4"),
+    )
     max_nonfinite_steps: int = key(
         10,
         "A step whose gradient is NaN or infinite is skipped. The run fails if more than this many "

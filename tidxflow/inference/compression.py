@@ -16,7 +16,7 @@ LEVELS = {"int8": 127, "int4": 7}
 Arrays = dict[str, np.ndarray]
 
 
-def _is_compressible(tensor: Tensor) -> bool:
+def is_compressible(tensor: Tensor) -> bool:
     """Norms, biases and the poles of state-space mixers are small and sensitive."""
     return tensor.role in ("matrix", "factor", "generator", "map", "table")
 
@@ -53,7 +53,7 @@ def pack(
     stored = {}
     for name, value in params.items():
         pruned = prune > 0 and tensors[name].role != "table"
-        if not (_is_compressible(tensors[name]) and (quantize or pruned)):
+        if not (is_compressible(tensors[name]) and (quantize or pruned)):
             stored[name] = value
             continue
         values = value.ravel()

@@ -22,6 +22,7 @@ BRANCH_KEYS = (
     "optimizer.spike_factor",
     "train.batch_size",
     "train.z_loss",
+    "train.quantization_noise",
     "train.eval_windows",
     "data.seq_len",
     "seed",

@@ -90,6 +90,7 @@ class _StepSettings(NamedTuple):
     optimizer: OptimizerSpec
     microbatches: int
     halting: Halting | None
+    quantization_noise: str
     mesh: Mesh
     state_structure: Any
     state_shardings: tuple[NamedSharding, ...]
@@ -109,7 +110,12 @@ def _itself(model: LanguageModel) -> LanguageModel:
 def _jitted_step(model: LanguageModel, settings: _StepSettings) -> _Jitted:
     optimizer = Optimizer(settings.optimizer, _trained_tensors(model), model.spec.plan)
     train_step = TrainStep(
-        model, settings.objective, optimizer, settings.microbatches, settings.halting
+        model,
+        settings.objective,
+        optimizer,
+        settings.microbatches,
+        settings.halting,
+        settings.quantization_noise,
     )
     shardings = jax.tree.unflatten(settings.state_structure, settings.state_shardings)
     everywhere = NamedSharding(settings.mesh, P())
@@ -170,6 +176,7 @@ class Program:
             optimizer=optimizer,
             microbatches=self.config.train.microbatches,
             halting=build_halting(self.config),
+            quantization_noise=self.config.train.quantization_noise,
             mesh=self.mesh,
             state_structure=structure,
             state_shardings=tuple(shardings),

@@ -11,16 +11,18 @@ from jax.sharding import PartitionSpec as P
 
 from ..aliases import Tree
 from ..data import Batch
-from ..models import Context, LanguageModel, Params, with_parameters
+from ..models import Context, LanguageModel, Params, declared, with_parameters
 from ..models.context import Shard
 from ..optimizers import Optimizer, OptimizerState
 from ..parts.registry import is_ours
 from ..runtime.sharding import BATCH, batch_shards
 from .carry import CarriedRows, Halting, Progress, Start, begin_step
 from .objectives import NO_INPUTS, LateLooping, Objective, StepInputs
+from .quantization_noise import with_quantization_noise
 
 Metrics = dict[str, jax.Array]
 OPTIMIZER_SCOPE = "optimizer"  # Names the update's operations, for profiles and for `plan`.
+_NOISE_STREAM = 2**31 - 2  # Folded into a step's key, apart from microbatches and halting.
 
 
 class State(NamedTuple):
@@ -70,6 +72,7 @@ class TrainStep:
     optimizer: Optimizer
     microbatches: int
     halting: Halting | None = None  # If state is carried.
+    quantization_noise: str = "none"
 
     def __call__(
         self,
@@ -86,8 +89,9 @@ class TrainStep:
         ):  # So that they are split as its rows are.
             batch = batch._replace(loops=inputs.draw.row_loops[:, None])
         rows = Rows(batch, None) if state.carry is None else Rows(*begin_step(state.carry, batch))
+        weights = self._weights(state.params, key)
         with self.model.spec.plan.matmul_precision():
-            (grads, averages), progress = self._gradients(state.params, rows, key, inputs)
+            (grads, averages), progress = self._gradients(weights, rows, key, inputs)
             with jax.named_scope(OPTIMIZER_SCOPE):
                 params, optimizer, metrics = self.optimizer.update(
                     state.params, state.optimizer, grads, step, peak_learning_rate
@@ -101,6 +105,14 @@ class TrainStep:
         carry = self.halting.end_step(state.carry, rows.batch, progress, key)
         metrics["halted"] = (carry.steps == 0).mean(dtype=jnp.float32)
         return State(params, optimizer, carry), metrics
+
+    def _weights(self, params: Params, key: jax.Array) -> Params:
+        """The values at which the gradient is taken."""
+        if self.quantization_noise == "none":
+            return params
+        noise_key = jax.random.fold_in(key, _NOISE_STREAM)
+        tensors = declared(self.model)
+        return with_quantization_noise(params, tensors, self.quantization_noise, noise_key)
 
     def _gradients(
         self, params: Params, rows: Rows, key: jax.Array, inputs: StepInputs
