@@ -52,6 +52,7 @@ def test_one_corpus_of_the_runs_mixture_is_not_scored_on_its_training_text(monke
     assert (alone["tokens"], alone["loss"]) == (mixed["tokens"], mixed["loss"])
 
 
+@pytest.mark.slow
 def test_a_context_that_cannot_fit_is_refused(finished):
     assert "GiB" in refuse("eval", f"--workdir={finished}", "--config.data.seq_len=200000")
 

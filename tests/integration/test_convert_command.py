@@ -70,6 +70,7 @@ def run(tmp_path_factory, corpus):
     return workdir
 
 
+@pytest.mark.slow
 def test_a_data_key_alone_keeps_the_runs_corpus(run, tmp_path):
     flags = (f"--workdir={run}", f"--output={tmp_path}", *BASIS, "--calibration_tokens=0")
     result = succeed("convert", *flags, "--config.data.max_tokens=5000")

@@ -1,6 +1,7 @@
 """Runs that start from another run's weights."""
 
 import numpy as np
+import pytest
 from helpers import FINAL_ONLY, flags, refuse, rows, succeed, tiny
 
 import tidxflow
@@ -10,6 +11,7 @@ from tidxflow.models import parameters
 from tidxflow.training.transfer import starting_values
 
 
+@pytest.mark.slow
 def test_lora_trains_only_its_adapters_at_a_new_depth(copied, corpus, tmp_path):
     settings = FINAL_ONLY | {"train.init_from": copied, "model.lora_rank": 2, "model.depth": 4}
     before = succeed("eval", f"--workdir={copied}", "--depth=4")["loss"]

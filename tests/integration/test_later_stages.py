@@ -43,6 +43,7 @@ def test_extending_a_run_keeps_its_final_checkpoints(copied):
     assert succeed("eval", at, "--step=12")["loss"] == final
 
 
+@pytest.mark.slow
 def test_each_stage_takes_rows_that_no_earlier_one_saw(corpus, tmp_path, rows_seen):
     tidxflow.train(tiny("tis", corpus, FINAL_ONLY), tmp_path / "first")
     tidxflow.train(
@@ -82,6 +83,7 @@ def test_a_fine_tune_keeps_the_tokenizer_of_its_source(corpus, tmp_path):
     assert succeed(*words, f"--workdir={tmp_path / 'tuned'}") == result
 
 
+@pytest.mark.slow
 def test_a_character_vocabulary_grows_to_hold_the_new_corpus(corpus, tmp_path):
     source = tmp_path / "source"
     succeed(*flags(corpus, FINAL_ONLY | {"data.tokenizer": "char"}), f"--workdir={source}")
@@ -92,6 +94,7 @@ def test_a_character_vocabulary_grows_to_hold_the_new_corpus(corpus, tmp_path):
     assert succeed("prepare", *words)["vocabulary"] == Workdir(source).tokenizer().vocab_size + 1
 
 
+@pytest.mark.slow
 def test_a_student_resumes_with_the_teacher_that_it_began_with(copied, corpus, tmp_path):
     config = tiny("tis", corpus, {"train.distill_from": copied, "seed": 1})
     tidxflow.train(config, tmp_path / "unbroken")

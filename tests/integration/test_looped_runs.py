@@ -17,6 +17,7 @@ def looping(tmp_path_factory, corpus):
     return workdir
 
 
+@pytest.mark.slow
 def test_eval_score_and_generate_take_other_loops(looping, finished, tmp_path):
     assert len({row["train/loops"] for row in rows(looping)}) > 1
     own, at = succeed("eval", f"--workdir={looping}"), f"--workdir={looping}"
@@ -36,6 +37,7 @@ def test_eval_score_and_generate_take_other_loops(looping, finished, tmp_path):
     assert tidxflow.load(finished, loops=4).config.model.residual_scale == 1
 
 
+@pytest.mark.slow
 def test_an_exit_threshold_ranges_from_all_loops_to_one(looping):
     def generate(*words):
         return succeed(

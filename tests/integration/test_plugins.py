@@ -21,6 +21,7 @@ def examples(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
 
 
+@pytest.mark.slow
 def test_a_plugin_is_found_again_from_the_workdir_and_tuned_at_a_longer_context(corpus, tmp_path):
     parts = {"model.sharing": "my_parts:Blend", "model.first_mixer": "my_parts:RunningMean"}
     run = tmp_path / "run"
@@ -80,6 +81,7 @@ def test_the_example_rule_trains_generates_and_runs_in_a_study(corpus, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["user_parts:heavy_ball", "optax:adafactor"])
+@pytest.mark.slow
 def test_any_optax_optimiser_trains_and_resumes(name, corpus, tmp_path):
     config = tiny("fnet", corpus, {"optimizer.name": name, "optimizer.schedule": "cosine"})
     result = tidxflow.train(config, tmp_path)

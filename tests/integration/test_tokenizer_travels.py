@@ -69,6 +69,7 @@ def tuned(tmp_path_factory):
     return root
 
 
+@pytest.mark.slow
 def test_an_export_is_a_drop_in_replacement(tuned):
     transformers = pytest.importorskip("transformers")
     source = transformers.AutoTokenizer.from_pretrained(tuned / "moved")

@@ -160,6 +160,7 @@ def test_every_model_trains_and_resumes_on_a_mesh(name, settings, corpus, tmp_pa
     assert name != "deq" or rows(tmp_path)[-1]["train/solver_residual"] > 0
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up_or_on_resume(copied, finished, corpus, monkeypatch):
     from tidxflow.training import job
 

@@ -27,6 +27,7 @@ def averaged(tmp_path_factory, corpus):
     return workdir
 
 
+@pytest.mark.slow
 def test_the_model_is_the_average_of_the_same_run_without_one(averaged, corpus, tmp_path):
     tidxflow.train(tiny("tis", corpus, {"checkpoint.every": 1, "checkpoint.keep": 12}), tmp_path)
     expected = {name: np.float64(x) for name, x in weights(tmp_path, 1).items()}

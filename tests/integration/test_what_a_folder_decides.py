@@ -84,6 +84,7 @@ def test_a_saved_model_passes_on_its_lora_adapters(finished, corpus, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, started, params)
 
 
+@pytest.mark.slow
 def test_a_fine_tune_of_a_converted_model_passes_on_its_architecture(corpus, tmp_path):
     succeed(
         "convert",

@@ -40,6 +40,7 @@ def test_count_models_equal_a_plain_loop():
         assert loss == pytest.approx(np.mean(nats))
 
 
+@pytest.mark.slow
 def test_the_ngram_baselines_of_wikitext2(real_data):
     config = resolve(get_config("tis:wikitext2"))
     dataset = prepare(config.data)
