@@ -1,5 +1,7 @@
 """Scoring with, generating from and exporting a trained run."""
 
+import json
+
 import numpy as np
 import pytest
 from helpers import FINAL_ONLY, ROOT, forward, prose, refuse, succeed, tiny
@@ -145,6 +147,25 @@ def test_the_packaged_model_is_small_and_writes_english():
     assert "init_from" in refuse(at)
 
 
+def test_a_fine_tune_takes_the_packaged_models_architecture():
+    source = "--config.train.init_from=pretrained:tis-wikitext2"
+    model = succeed("--config=tis", source, "--print_config")["model"]
+    packaged = json.loads((ROOT / "tidxflow/pretrained/tis-wikitext2/config.json").read_text())
+    for key in ("width", "prelude", "first_mixer", "second_mixer", "inject"):
+        assert model[key] == packaged["model"][key]
+
+
+@pytest.mark.parametrize(
+    ("config", "packaged", "loops"), [("tis", "tis-wikitext2", 2), ("looped:sudoku", "sudoku", 4)]
+)
+def test_a_fine_tune_of_a_packaged_model_may_run_more_loops(config, packaged, loops):
+    words = [f"--config={config}", f"--config.train.init_from=pretrained:{packaged}"]
+    words += [f"--config.model.loops={2 * loops}", "--print_config"]
+    model = succeed(*words)["model"]
+    assert (model["loops"], model["residual_scale"]) == (2 * loops, 1)  # It has an injection.
+    assert succeed(*words, "--config.model.residual_scale=0.5")["model"]["residual_scale"] == 0.5
+
+
 @pytest.mark.slow
 def test_the_packaged_model_has_the_loss_on_its_card(real_data):
     trained = tidxflow.load("pretrained:tis-wikitext2")
@@ -152,4 +173,4 @@ def test_the_packaged_model_has_the_loss_on_its_card(real_data):
     found = Scorer(trained.model, trained.config).evaluate(
         parameters(trained.model), split, limit=256
     )
-    assert found["loss"] == pytest.approx(1.229, abs=0.04)  # It is a sample of the split.
+    assert found["loss"] == pytest.approx(1.172, abs=0.04)  # It is a sample of the split.

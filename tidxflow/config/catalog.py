@@ -169,7 +169,8 @@ PRESETS: dict[str, Settings] = {
     "llama": {"model.recipe": "llama"},
     "relu2": _RELU2,
     "elastic": {},  # All of its settings are in MODEL_PRESETS.
-    "paper": {},  # So are this one's.
+    "paper": {},  # So are this one's,
+    "compact": {},  # and this one's.
     "finetune": {"optimizer.name": "adamw", "optimizer.learning_rate": 1e-4},
     "heal": _HEAL,
     "retrofit": {
@@ -208,6 +209,32 @@ _ELASTIC: Settings = {
     "train.loop_sampling": "uniform",
     "train.min_loops": 2,
     "train.max_loops": 8,
+}
+# The best trials of the study `compact_search`, whose steps come to just under 15 TFLOP.
+_COMPACT: Settings = {
+    "model.depth": 4,
+    "train.log_every": 50,
+    "train.eval_every": 1000,
+    "checkpoint.every": 1000,
+}
+_COMPACT_TIS: Settings = _COMPACT | {
+    "model.width": 96,
+    "model.prelude": 1,
+    "model.coda": 1,
+    "model.first_mixer": "ssm",
+    "model.second_mixer": "mlp",
+    "model.inject": "add",
+    "model.loop_norm": True,
+    "train.steps": 5168,
+    "optimizer.learning_rate": 0.01,
+}
+_COMPACT_TRANSFORMER: Settings = _COMPACT | {
+    "model.width": 80,
+    "model.heads": 2,
+    "model.qk_norm": True,
+    "train.steps": 5885,
+    "optimizer.learning_rate": 0.014,
+    "optimizer.decay": 0.9,
 }
 # Length generalisation needs the convolution, no position encoding, and loops that follow the size.
 _ON_A_TASK: Settings = {
@@ -303,6 +330,8 @@ _PAPER_TRM: Settings = {
 MODEL_PRESETS: dict[tuple[str, str], Settings] = {
     ("tis", "elastic"): _ELASTIC,
     ("tim", "elastic"): _ELASTIC,
+    ("tis", "compact"): _COMPACT_TIS,
+    ("transformer", "compact"): _COMPACT_TRANSFORMER,
     **{("looped", task): _ON_A_TASK for task in TASKS.parts},
     ("looped", "sudoku"): _REASONER,
     ("tim", "sudoku"): _REASONER | {"model.mlp_ratio": 4.0},

@@ -12,7 +12,7 @@ from ..config.resolve import fill, loops_are_trained, merge
 from ..config.rules import check, check_limit, unused_keys
 from ..config.schema import FIELDS
 from ..errors import UserError
-from ..inference.stored import Published, open_at_step
+from ..inference.stored import Packaged, Published, Stored, open_at_step
 from ..parts.options import about
 from ..parts.plugins import refuse_untrusted
 from ..workdir import Workdir, addresses
@@ -39,14 +39,16 @@ def _architecture(model: ModelConfig) -> Settings:
 
 
 def _adopted_architecture(
-    asked: Config, chosen: Layered, theirs: ModelConfig, is_published: bool
+    asked: Config, chosen: Layered, theirs: ModelConfig, folder: Stored
 ) -> Settings:
-    """A published or converted model is no named model that the user could have chosen."""
+    """Of a published, packaged or converted source, whose config the user never chose."""
     source = asked.train.init_from
     set_by_user = users_keys(chosen)
-    if is_published:
+    if isinstance(folder, Published):
         if asked.model.name != theirs.name or asked.model.recipe not in ("best", theirs.recipe):
             raise UserError(f"{source} is a plain transformer: use --config=transformer.")
+    elif "model.loops" in set_by_user and isinstance(folder, Packaged):  # As for any other run.
+        theirs = at_depth(theirs, theirs.depth_with(chosen["model.loops"].value))
     elif "model.loops" in set_by_user:
         theirs = at_loops(theirs, chosen["model.loops"].value)
     elif "model.depth" in set_by_user:
@@ -54,6 +56,8 @@ def _adopted_architecture(
 
     theirs = at_length(theirs, asked.data.seq_len)
     settings = _architecture(theirs)
+    if "model.residual_scale" in set_by_user and not isinstance(folder, Published):
+        settings.pop("model.residual_scale", None)
     if theirs.lora_rank:  # Its adapters are part of its weights.
         settings["model.lora_rank"] = theirs.lora_rank
     for key, value in (settings | {"model.loops": theirs.loops}).items():
@@ -98,9 +102,10 @@ def _source_layer(chosen: Layered, trust_code: bool) -> Layered:
     theirs = record.config
     is_converted = bool(record.export and record.export.get("converted"))
     has_adopted = theirs.layer("model.name") is Layer.SOURCE  # It is a fine-tune of such a model.
-    if is_converted or has_adopted or not folder.has_corpus:
+    is_packaged = isinstance(folder, Packaged)  # Its shape may differ between releases.
+    if is_converted or has_adopted or is_packaged or not folder.has_corpus:
         asked = fill(chosen, clamp_loops=False)
-        settings = _adopted_architecture(asked, chosen, theirs.model, isinstance(folder, Published))
+        settings = _adopted_architecture(asked, chosen, theirs.model, folder)
     else:
         asked = fill(chosen)
         settings = _keys_that_follow_a_run(asked, chosen, theirs.model)
