@@ -8,14 +8,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from results.tables import (
+from results import stored_size
+from results.reading import (
     DIFFICULTIES,
-    RESULTS,
     TRAINED_LENGTH,
     by_length,
     by_loops,
     by_name,
     corpora,
+    first_run,
     scores_of,
     study,
     task_and_model,
@@ -23,7 +24,6 @@ from results.tables import (
 from tidxflow.aliases import JsonObject
 from tidxflow.reporting.plots import label_lines, line_style, panels
 from tidxflow.studies.figures import draw_all, error_bar
-from tidxflow.studies.rows import RUNS_FILE, read_runs
 
 WIDTH = 7  # The paper's, in inches, so that letters keep their size.
 COLUMN = (WIDTH / 2 - 0.125, 2.6)
@@ -91,7 +91,7 @@ def reasoning() -> Figure:
 
 def _puzzle_flops(name: str, difficulty: str, loops: int) -> float:
     """A model's GFLOP for one puzzle."""
-    row = next(row for row in read_runs(RESULTS / "puzzles" / RUNS_FILE) if row["variant"] == name)
+    row = first_run("puzzles", name)
     scores = row["evaluations"][f"{difficulty}, {loops} loops"]["validation"]
     return scores["flops_per_token"] * row["settings"]["data.seq_len"] / 1e9
 
@@ -165,6 +165,31 @@ def scaling() -> Figure:
     return figure
 
 
+def size_cap() -> Figure:
+    """Each shared model's loss minus the transformer's, before and after rounding."""
+    formats = ("float32", "int4")
+    models = list(stored_size.MODELS[1:])
+    figure, axes = panels(len(formats), size=(WIDTH / len(formats), 2.5))
+    for panel, stored_as in zip(axes, formats, strict=True):
+        gaps = stored_size.gaps(stored_as)
+        as_scores = {name: gap | {"mean": gap["difference"]} for name, gap in gaps.items()}
+        series = [
+            {ratio: as_scores[f"{model}, {ratio}"] for ratio in stored_size.RATIOS}
+            for model in models
+        ]
+        panel.axhline(0, color="0.6", linewidth=0.8)
+        lines = _lines(panel, series)
+        _log_ticks(panel, stored_size.RATIOS)
+        panel.set_title(stored_as, fontsize=10)
+        panel.set_xlabel("training tokens per parameter")
+    axes[1].sharey(axes[0])
+    axes[0].autoscale(axis="y")
+    axes[0].set_ylabel("loss minus the transformer's")
+    _label(axes[-1], lines, models)
+    return figure
+
+
 def figures() -> dict[str, Figure]:
     """Returns every figure, by the name of its file."""
-    return {draw.__name__: draw() for draw in (puzzles, headline, reasoning, elastic, scaling)}
+    drawings = (puzzles, headline, size_cap, reasoning, elastic, scaling)
+    return {draw.__name__: draw() for draw in drawings}

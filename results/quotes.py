@@ -1,19 +1,18 @@
 """The figures that the README's and the paper's prose quote, from the studies' rows."""
 
-from results.tables import (
-    PUBLISHED,
+from results import stored_size
+from results.reading import (
     TRAINED_LENGTH,
-    WEIGHT_DECAY,
     by_length,
     by_loops,
     by_name,
     by_pair,
     corpora,
-    puzzle_leads,
     scores_of,
     study,
     trial_scores,
 )
+from results.tables import PUBLISHED, WEIGHT_DECAY, puzzle_leads
 from tidxflow.aliases import JsonObject
 from tidxflow.studies.search import LEARNING_RATE
 from tidxflow.studies.tables import estimates, interval
@@ -64,6 +63,47 @@ def _headline() -> Quotes:
         "both_equal_gain": f"{_gain(looped, both_equal):.0%}",
         "both_equal_text": f"{both_equal['steps'] / tis['steps']:.1f}",
         "looped_extra_flops": f"{looped['flops'] / tis['flops'] - 1:.0%}",
+    }
+
+
+def _size_cap() -> Quotes:
+    gaps = stored_size.gaps("float32")
+    plain = stored_size.scores("float32")
+    rounded = stored_size.scores("int4")
+    int8_costs = [
+        run["mean"] - plain[name]["mean"] for name, run in stored_size.scores("int8").items()
+    ]
+    tis_gaps = [gaps[f"tis, {ratio}"]["difference"] for ratio in stored_size.RATIOS]
+    lead = gaps["looped, 160"]
+    low, high = lead["ci95"]
+
+    def extra_flops(model: str) -> str:
+        return f"{plain[f'{model}, 160']['flops'] / plain['transformer, 160']['flops'] - 1:.0%}"
+
+    def int4_cost(model: str) -> str:
+        return f"{rounded[f'{model}, 160']['mean'] - plain[f'{model}, 160']['mean']:.2f}"
+
+    return {
+        "cap_kilobytes": f"{stored_size.file_bytes('transformer, 160', 'float32') / 1000:.0f}",
+        "cap_looped_lead": _with_interval(-lead["difference"], [-high, -low]),
+        "cap_looped_lead_short": f"{-lead['difference']:.3f}",
+        "cap_looped_p": f"{lead['p_holm']:.2f}",
+        "cap_looped_flops": extra_flops("looped"),
+        "cap_late_flops": extra_flops("looped late"),
+        "cap_tis_gaps": f"{min(tis_gaps):.2f} to {max(tis_gaps):.2f}",
+        "cap_int8_cost": f"{max(int8_costs):.4f}",
+        "cap_int4_transformer": int4_cost("transformer"),
+        "cap_int4_looped": int4_cost("looped"),
+        "cap_int4_tis": int4_cost("tis"),
+    }
+
+
+def _compact() -> Quotes:
+    variants = by_name(study("compact"))
+    return {
+        "compact_tis": f"{variants['tis']['mean']:.3f}",
+        "compact_unshared": f"{variants['tis, unshared']['mean']:.3f}",
+        "compact_transformer": f"{variants['transformer']['mean']:.3f}",
     }
 
 
@@ -156,5 +196,6 @@ def _published() -> Quotes:
 
 def quotes() -> Quotes:
     """Returns every figure as text, by the name under which a page or the paper quotes it."""
-    studies = (_puzzles, _headline, _scaling, _reasoning, _elastic, _scarce, _published)
-    return {name: text for of_study in studies for name, text in of_study().items()}
+    on_tasks = _puzzles() | _reasoning()
+    on_text = _headline() | _size_cap() | _compact() | _scaling() | _elastic() | _scarce()
+    return on_tasks | on_text | _published()

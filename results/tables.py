@@ -1,19 +1,26 @@
-"""The tables that the README, the docs and the paper quote, from the studies' rows.
+"""The tables that the docs and the paper quote, from the studies' rows."""
 
-A `corpus` here is one entry of `tables` in a report's stats.json: the results on one corpus.
-"""
-
-from functools import cache
-from pathlib import Path
-
+from results import stored_size
+from results.cells import mean_and_sd, starred_difference, teraflops
+from results.reading import (
+    DIFFICULTIES,
+    TRAINED_LENGTH,
+    by_length,
+    by_loops,
+    by_name,
+    by_pair,
+    corpora,
+    scores_of,
+    study,
+    task_and_model,
+    trial_scores,
+)
 from tidxflow.aliases import JsonObject
 from tidxflow.studies.markup import Table
-from tidxflow.studies.rows import RUNS_FILE, SEARCH_FILE, read_runs
 from tidxflow.studies.search import LEARNING_RATE
-from tidxflow.studies.statistics import analyse, compare_all
+from tidxflow.studies.statistics import compare_all
 from tidxflow.studies.tables import NOT_SIGNIFICANT, estimates, interval, number, seeds
 
-RESULTS = Path(__file__).parent
 # Each question of a study, and the pairs A - B that answer it.
 Questions = dict[str, list[tuple[str, str]]]
 QUESTIONS = {
@@ -32,37 +39,13 @@ SCARCE_QUESTIONS = {
     "Equal parameters": [("tim", "tim, unshared, equal parameters")],
     "Generated weights": [("tim", "node"), ("tis", "node")],
 }
-TRAINED_LENGTH = 8  # In the reasoning study.
-DIFFICULTIES = ("easy", "hard")  # In the puzzle study.
+COMPACT_QUESTIONS = {
+    "Against attention": [("tis", "transformer")],
+    "Sharing": [("tis", "tis, unshared")],
+}
 WEIGHT_DECAY = "optimizer.weight_decay"
 # The validation losses that zaphrode/qkvflow reports.
 PUBLISHED = {"tis": 2.058, "tim": 2.217, "node": 2.315, "hyper_stack": 2.365}
-
-
-@cache
-def corpora(name: str) -> list[JsonObject]:
-    """Returns a study's results, with one entry for each corpus."""
-    return analyse(read_runs(RESULTS / name / RUNS_FILE))
-
-
-def study(name: str) -> JsonObject:
-    """Returns the results of a study that has one corpus."""
-    (corpus,) = corpora(name)
-    return corpus
-
-
-def by_name(corpus: JsonObject) -> dict[str, JsonObject]:
-    """Returns the variants of a corpus or of an evaluation."""
-    return {variant["variant"]: variant for variant in corpus["variants"]}
-
-
-def by_pair(corpus: JsonObject) -> dict[tuple[str, str], JsonObject]:
-    """Returns its comparisons A - B, by the names of A and B."""
-    return {(pair["a"], pair["b"]): pair for pair in corpus["comparisons"]}
-
-
-def _teraflops(variant: JsonObject) -> str:
-    return number(variant["flops"] / 1e12 if variant["flops"] else None, ".1f")
 
 
 def _best_ngrams(corpus: JsonObject) -> dict[str, float]:
@@ -85,7 +68,7 @@ def losses(corpus: JsonObject) -> Table:
         header.append("Test")
     rows = [header]
     for name, variant in by_name(corpus).items():
-        row = [name, number(variant["parameters"], ",.0f"), _teraflops(variant), seeds(variant)]
+        row = [name, number(variant["parameters"], ",.0f"), teraflops(variant), seeds(variant)]
         row += [number(variant["mean"]), interval(variant["ci95"])]
         if has_test_loss:
             if variant["test_loss"]["n"] != variant["n"]:
@@ -95,6 +78,15 @@ def losses(corpus: JsonObject) -> Table:
     for name, loss in _best_ngrams(corpus).items():
         cells = {"Model": name, "Validation": number(loss)}
         rows.append([cells.get(column, "") for column in header])
+    return rows
+
+
+def single_runs(corpus: JsonObject) -> Table:
+    """The variants of a study that is itself a search, and so has one seed."""
+    rows = [["Trial", "Parameters", "TFLOP", "Validation"]]
+    for name, variant in sorted(by_name(corpus).items()):
+        costs = [number(variant["parameters"], ",.0f"), teraflops(variant)]
+        rows.append([name, *costs, number(variant["mean"])])
     return rows
 
 
@@ -127,40 +119,6 @@ def reference(corpus: JsonObject) -> Table:
     return rows
 
 
-def _mean_and_sd(variant: JsonObject) -> str:
-    text = f"{number(variant['mean'])} ({number(variant['sd'])})"
-    return f"{text}, {len(variant['failed'])} failed" if variant["failed"] else text
-
-
-def _star(pair: JsonObject) -> str:
-    return "*" if pair["lower"] else ""
-
-
-def by_length(task: JsonObject) -> dict[int, JsonObject]:
-    """A task's evaluations on the test split. Its recipe was chosen on long validation examples."""
-    evaluations = {}
-    for evaluation in task["evaluations"]:
-        if evaluation["split"] == "test":
-            name = evaluation["name"]
-            length = int(name.split()[1]) if name else TRAINED_LENGTH
-            evaluations[length] = evaluation
-    return evaluations
-
-
-def task_and_model(variant: str) -> list[str]:
-    """Splits the name of a variant of the reasoning study."""
-    return variant.split(": ")
-
-
-def scores_of(variant: str, evaluations: dict[int, JsonObject]) -> dict[int, JsonObject]:
-    """Returns one variant's scores in those of the evaluations that it had."""
-    return {
-        key: by_name(evaluation)[variant]
-        for key, evaluation in evaluations.items()
-        if variant in by_name(evaluation)
-    }
-
-
 def reasoning(tasks: list[JsonObject]) -> Table:
     """Each model's exact match at each length."""
     lengths = list(by_length(tasks[0]))
@@ -170,13 +128,9 @@ def reasoning(tasks: list[JsonObject]) -> Table:
             scores = scores_of(name, by_length(task)).values()
             if len(scores) < len(lengths) or any(score["n"] != variant["n"] for score in scores):
                 raise SystemExit(f"Only some seeds of {name} have every test score.")
-            cells = [_mean_and_sd(score | {"failed": variant["failed"]}) for score in scores]
+            cells = [mean_and_sd(score | {"failed": variant["failed"]}) for score in scores]
             rows.append([*task_and_model(name), number(variant["parameters"], ",.0f"), *cells])
     return rows
-
-
-def _starred_difference(pair: JsonObject) -> str:
-    return f"{pair['difference']:+.3f} ({interval(pair.get('ci95'))}){_star(pair)}"
 
 
 def reasoning_questions(tasks: list[JsonObject]) -> Table:
@@ -187,20 +141,8 @@ def reasoning_questions(tasks: list[JsonObject]) -> Table:
         looped, *others = by_name(task)
         for other in others:
             pairs = [by_pair(by_length(task)[length])[looped, other] for length in lengths]
-            rows.append([*task_and_model(other), *map(_starred_difference, pairs)])
+            rows.append([*task_and_model(other), *map(starred_difference, pairs)])
     return rows
-
-
-def by_loops(
-    corpus: JsonObject, split: str = "validation", kind: str = ""
-) -> dict[int, JsonObject]:
-    """The evaluations on one split that are named "KIND… N loops", by ascending loop count."""
-    evaluations = {}
-    for evaluation in corpus["evaluations"]:
-        name = evaluation["name"]
-        if evaluation["split"] == split and name and name.startswith(kind):
-            evaluations[int(name.split()[-2])] = evaluation
-    return dict(sorted(evaluations.items()))
 
 
 def elastic(corpus: JsonObject) -> Table:
@@ -217,7 +159,7 @@ def elastic(corpus: JsonObject) -> Table:
             loops: f"{number(score['mean'])} / {number(test[loops]['mean'])}"
             for loops, score in validation.items()
         }
-        rows.append([name, _teraflops(variant), *(cells.get(loops, "") for loops in loop_counts)])
+        rows.append([name, teraflops(variant), *(cells.get(loops, "") for loops in loop_counts)])
     return rows
 
 
@@ -229,7 +171,7 @@ def elastic_questions(corpus: JsonObject) -> Table:
         row = [other]
         for loops, evaluation in evaluations.items():
             pair = by_pair(evaluation).get(("elastic", other.replace("each", str(loops))))
-            row.append(_starred_difference(pair) if pair else "")
+            row.append(starred_difference(pair) if pair else "")
         rows.append(row)
     return rows
 
@@ -243,7 +185,7 @@ def puzzles(corpus: JsonObject) -> Table:
             scores = scores_of(name, by_loops(corpus, kind=difficulty))
             if variant["failed"] or any(score["n"] != variant["n"] for score in scores.values()):
                 raise SystemExit(f"Only some seeds of {name} have every score.")
-            cells = {loops: _mean_and_sd(score | {"failed": []}) for loops, score in scores.items()}
+            cells = {loops: mean_and_sd(score | {"failed": []}) for loops, score in scores.items()}
             row = [difficulty, name, number(variant["parameters"], ",.0f")]
             rows.append([*row, *(cells.get(loops, "") for loops in budgets)])
     return rows
@@ -268,7 +210,7 @@ def puzzle_questions(corpus: JsonObject) -> Table:
     }
     rows = [["Lead of looped over", *columns]]
     for other in list(by_name(corpus))[1:]:
-        rows.append([other, *(_starred_difference(leads[other]) for leads in columns.values())])
+        rows.append([other, *(starred_difference(leads[other]) for leads in columns.values())])
     return rows
 
 
@@ -282,18 +224,9 @@ def kv_sharing(corpus: JsonObject) -> Table:
         if pair := by_pair(corpus).get((baseline, name)):
             low, high = pair["ci95"]
             reversed_pair = pair | {"difference": -pair["difference"], "ci95": [-high, -low]}
-            change = _starred_difference(reversed_pair)
-        rows.append([name, _teraflops(variant), _mean_and_sd(variant), change])
+            change = starred_difference(reversed_pair)
+        rows.append([name, teraflops(variant), mean_and_sd(variant), change])
     return rows
-
-
-def trial_scores(name: str, key: str, metric: str) -> dict[str, dict[float, float]]:
-    """A study's trials: each variant's score, by the value of the config key that was searched."""
-    scores: dict[str, dict[float, float]] = {}
-    for row in read_runs(RESULTS / name / SEARCH_FILE):
-        values = {LEARNING_RATE: row["learning_rate"]} | row.get("search_values", {})
-        scores.setdefault(row["variant"], {})[values[key]] = row[metric]
-    return scores
 
 
 def trials(name: str, title: str, key: str, metric: str) -> Table:
@@ -341,6 +274,14 @@ def tables() -> dict[str, Table]:
         "puzzles": puzzles(study("puzzles")),
         "puzzle_questions": puzzle_questions(study("puzzles")),
         "puzzle_trials": trials("puzzles", "Learning rate", LEARNING_RATE, "exact_match"),
+        "size_cap": stored_size.losses(),
+        "size_cap_costs": stored_size.costs(),
+        "size_cap_questions": stored_size.questions(),
+        "size_cap_noise": stored_size.noise(),
+        "size_cap_shapes": single_runs(study("size_cap_shapes")),
+        "compact": losses(study("compact")),
+        "compact_questions": questions(study("compact"), COMPACT_QUESTIONS),
+        "compact_search": single_runs(study("compact_search")),
         "kv_sharing": kv_sharing(study("kv_sharing")),
         "elastic": elastic(study("elastic")),
         "elastic_questions": elastic_questions(study("elastic")),

@@ -52,7 +52,7 @@ def figures_in(text):
 
 def test_the_papers_prose_types_no_result():
     settings = {"0.1", "0.8", "0.9", "3%", "60%", "0.005", "0.04", "0.02", "0.006", "0.01", "0.5"}
-    sizes = {"1,000", "2,000", "3,000", "1,024", "64,000"}
+    sizes = {"1,000", "2,000", "3,000", "1,024", "64,000", "262,144"}
     statistics = {"0.05", "95%", "2%"}
     cited = {"0.46", "0.55%"}
     body = (ROOT / "paper" / "paper.tex").read_text().partition(r"\begin{document}")[2]
