@@ -1,6 +1,6 @@
-"""Which shape and recipe should `compact` have? `tis` and the transformer get the same trials.
+"""Which shape and recipe should `compact` have? `tis` and the transformer get as many trials.
 
-Each has two small trials and then two of the full 15 TFLOP.
+Each has two small ones, and two of the full 15 TFLOP.
 """
 
 from typing import Any
@@ -17,10 +17,8 @@ _NO_ATTENTION = {"model.first_mixer": "ssm", "model.second_mixer": "mlp"}
 _MORE_STATES = {"model.heads": 2, "model.head_size": 16, "model.ssm_state": 96}
 
 _TRANSFORMER = {"config": "transformer", "model.depth": 4, "model.heads": 2}
-_QK_NORM = {
-    "model.qk_norm": True,
-    "optimizer.decay": 0.9,
-}  # With a higher rate, decayed for longer.
+# What a higher learning rate needs: bounded attention scores, and a longer decay.
+_QK_NORM = {"model.qk_norm": True, "optimizer.decay": 0.9}
 
 
 def _at(width: int, learning_rate: float) -> dict[str, Any]:

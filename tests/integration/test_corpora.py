@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import http.server
 import io
+import shutil
 import socket
 import tarfile
 import threading
@@ -216,6 +217,13 @@ def test_any_tfds_text_set(folders, offline):
     assert sizes(data_config(name="tfds:with_dev", text_field="tale")) == [50 * 8, 50 * 8]
     assert "optional extra" in refuse("prepare", "--config.data.name=tfds:needs_tensorflow")
     assert "TFDS catalog" in refuse("prepare", "--config.data.name=tfds:no_such_set")
+
+    # A copy that is already prepared is read where it lies, and nothing is built in the cache.
+    cache = folders.parent / "cache"
+    shutil.copytree(cache / "tfds" / "with_dev", folders / "tensorflow_datasets" / "with_dev")
+    shutil.rmtree(cache)
+    assert sizes(data_config(name="tfds:with_dev", text_field="tale")) == [50 * 8, 50 * 8]
+    assert not (cache / "tfds" / "with_dev").exists()
 
 
 def test_a_corpus_that_another_process_prepares_meanwhile_is_read(folders, offline, monkeypatch):

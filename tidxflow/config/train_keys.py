@@ -91,7 +91,7 @@ class TrainConfig:
     quantization_noise: str = key(
         "none",
         "Train on weights with noise as large as the rounding of an export of this type, so that "
-        "such an export loses less. Evaluation and checkpoints have no noise.",
+        "the rounding costs less. Evaluation and checkpoints have no noise.",
         ("none", "int8", "int4"),
     )
     max_nonfinite_steps: int = key(
