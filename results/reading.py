@@ -17,9 +17,14 @@ DIFFICULTIES = ("easy", "hard")  # In the puzzle study.
 
 
 @cache
+def _runs(name: str) -> list[Row]:
+    return read_runs(RESULTS / name / RUNS_FILE)
+
+
+@cache
 def corpora(name: str) -> list[JsonObject]:
     """Returns a study's results, with one entry for each corpus."""
-    return analyse(read_runs(RESULTS / name / RUNS_FILE))
+    return analyse(_runs(name))
 
 
 def study(name: str) -> JsonObject:
@@ -86,4 +91,4 @@ def trial_scores(name: str, key: str, metric: str) -> dict[str, dict[float, floa
 
 def first_run(name: str, variant: str) -> Row:
     """Returns one of a variant's rows, for what is the same with every seed."""
-    return next(row for row in read_runs(RESULTS / name / RUNS_FILE) if row["variant"] == variant)
+    return next(row for row in _runs(name) if row["variant"] == variant)

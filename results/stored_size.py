@@ -7,7 +7,7 @@ from tidxflow.config import build_model, resolve
 from tidxflow.inference.compression import stored_bytes
 from tidxflow.models import declared
 from tidxflow.studies.markup import Table
-from tidxflow.studies.statistics import ALPHA, compare, holm
+from tidxflow.studies.statistics import compare, rank_significant
 from tidxflow.studies.tables import number
 
 STUDY = "size_cap"
@@ -48,15 +48,13 @@ def _control_of(variant: str) -> str:
 def gaps(stored_as: str) -> dict[str, JsonObject]:
     """Each shared model's loss minus its control's. Holm's correction covers all of these."""
     by_variant = scores(stored_as)
-    pairs = {
-        name: compare(by_variant[name]["values"], by_variant[_control_of(name)]["values"])
-        for name in _in_order()
-        if name != _control_of(name)
-    }
-    corrected = holm([pair["p"] for pair in pairs.values()])
-    for (name, pair), p in zip(pairs.items(), corrected, strict=True):
-        lower = name if pair["difference"] < 0 else _control_of(name)
-        pair |= {"p_holm": p, "lower": lower if p < ALPHA else None}
+    pairs = {}
+    for name in _in_order():
+        control = _control_of(name)
+        if name != control:
+            test = compare(by_variant[name]["values"], by_variant[control]["values"])
+            pairs[name] = {"a": name, "b": control} | test
+    rank_significant(list(pairs.values()))
     return pairs
 
 

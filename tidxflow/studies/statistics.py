@@ -144,6 +144,17 @@ def _compare_costs(a: JsonObject, b: JsonObject) -> JsonObject:
     return {"equal": equal, "mismatch": mismatch}
 
 
+def rank_significant(pairs: list[JsonObject]) -> None:
+    """Holm-corrects the pairs as one family, and names the `lower` of each significant one."""
+    if tested := [pair for pair in pairs if pair["p"] is not None]:
+        for pair, adjusted in zip(tested, holm([pair["p"] for pair in tested]), strict=True):
+            pair["p_holm"] = adjusted
+    for pair in pairs:
+        is_significant = pair.get("p_holm", 1) < ALPHA
+        lower = pair["a"] if pair["difference"] < 0 else pair["b"]
+        pair["lower"] = lower if is_significant else None
+
+
 def compare_all(variants: list[JsonObject], values_key: str) -> list[JsonObject]:
     """Tests each pair within a group. A variant with no group is compared with every other."""
     pairs = []
@@ -152,13 +163,7 @@ def compare_all(variants: list[JsonObject], values_key: str) -> list[JsonObject]
         if a["group"] == b["group"] or None in (a["group"], b["group"]):
             names = {"a": a["variant"], "b": b["variant"]}
             pairs.append(names | compare(a[values_key], b[values_key]) | _compare_costs(a, b))
-    if tested := [pair for pair in pairs if pair["p"] is not None]:
-        for pair, adjusted in zip(tested, holm([pair["p"] for pair in tested]), strict=True):
-            pair["p_holm"] = adjusted
-    for pair in pairs:
-        is_significant = pair.get("p_holm", 1) < ALPHA
-        lower = pair["a"] if pair["difference"] < 0 else pair["b"]
-        pair["lower"] = lower if is_significant else None
+    rank_significant(pairs)
     return pairs
 
 
